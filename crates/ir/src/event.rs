@@ -1,0 +1,48 @@
+//! What a framework tells ebbtide while a step runs.
+
+use crate::Bytes;
+
+/// A framework's own name for a storage, such as its address. It may be reused after a death.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct StorageKey(pub usize);
+
+/// A storage as the framework sees it now.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct StorageRef {
+    /// Which storage.
+    pub key: StorageKey,
+    /// The size of the whole storage, not of a view into it.
+    pub bytes: Bytes,
+}
+
+/// One fact about a running step.
+///
+/// Only saved storages ever move, so `Used`, `Written` and `Died` matter for those alone.
+#[derive(Clone, Copy, Debug)]
+pub enum Event<'a> {
+    /// An op is about to run. Ops do not nest.
+    OpBegin {
+        /// The same from step to step.
+        name: &'a str,
+        /// The storages that it reads on the managed device.
+        inputs: &'a [StorageKey],
+    },
+    /// The op that last began has been issued.
+    OpEnd {
+        /// One entry per result: `None` for one with no storage on the managed device.
+        outputs: &'a [Option<StorageRef>],
+    },
+    /// This many bytes are about to be allocated: the last chance to make room for them.
+    Allocating(Bytes),
+    /// This many bytes have become a leaf's gradient, and stop counting against the budget.
+    GradientKept(Bytes),
+    /// A resident storage was saved for backward, perhaps not for the first time.
+    Saved(StorageRef),
+    /// A saved storage is needed. It is resident once the event has been handled, and the
+    /// device must say that it may not move from before the event until the use is over.
+    Used(StorageKey),
+    /// A saved storage that is in use may change, so any host copy of it is stale.
+    Written(StorageKey),
+    /// Nothing will use a saved storage again. The framework frees it after this event.
+    Died(StorageKey),
+}

@@ -1,0 +1,105 @@
+//! What a planner decides: the actions around each op.
+
+use serde::{Deserialize, Serialize};
+use smallvec::SmallVec;
+
+use crate::{Bytes, OpIdx, StorageId};
+
+/// What a schedule must respect.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Limits {
+    /// The most that may be on the device at once.
+    pub budget: Bytes,
+    /// The most that may be in the host tier at once; `None` is no cap.
+    pub host_cap: Option<Bytes>,
+    /// The speed of the link, each way.
+    pub link_bytes_per_second: f64,
+}
+
+/// The side of an op on which an action runs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Phase {
+    /// Before the op allocates its outputs.
+    Before,
+    /// Once the op has been issued.
+    After,
+}
+
+/// What an action does to its storage.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ActionKind {
+    /// Allocate, and start loading.
+    #[serde(rename = "copy_h2d")]
+    CopyH2D,
+    /// Rerun the op that created the storage.
+    Recompute,
+    /// Start saving; the device copy stays.
+    #[serde(rename = "copy_d2h")]
+    CopyD2H,
+    /// Free the device copy of a saved storage, once its copy has ended.
+    ReleaseDevice,
+    /// Return the host copy to the pool.
+    ReleaseHost,
+    /// Free a storage that will be recomputed.
+    Drop,
+}
+
+impl ActionKind {
+    /// The only phase in which this action is allowed.
+    pub fn phase(self) -> Phase {
+        match self {
+            Self::CopyH2D | Self::Recompute => Phase::Before,
+            Self::CopyD2H | Self::ReleaseDevice | Self::ReleaseHost | Self::Drop => Phase::After,
+        }
+    }
+}
+
+/// One thing to do to one storage.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Action {
+    /// What to do.
+    pub kind: ActionKind,
+    /// To which storage.
+    pub storage: StorageId,
+}
+
+/// The actions around one op, each list in the order in which it runs.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct OpActions {
+    /// Run before the op.
+    pub before: SmallVec<[Action; 2]>,
+    /// Run after the op.
+    pub after: SmallVec<[Action; 2]>,
+}
+
+/// A planner's proposal. Nothing runs it until the checker has turned it into a plan.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct ResidencySchedule {
+    /// One entry per op of the trace.
+    pub ops: Vec<OpActions>,
+}
+
+impl ResidencySchedule {
+    /// A schedule that does nothing around each of `op_count` ops.
+    pub fn empty(op_count: usize) -> Self {
+        Self {
+            ops: vec![OpActions::default(); op_count],
+        }
+    }
+
+    /// Appends an action to the list that its kind belongs in. Panics if there is no such op.
+    pub fn push(&mut self, op: OpIdx, kind: ActionKind, storage: StorageId) {
+        let actions = &mut self.ops[op.index()];
+        let list = match kind.phase() {
+            Phase::Before => &mut actions.before,
+            Phase::After => &mut actions.after,
+        };
+        list.push(Action { kind, storage });
+    }
+
+    /// Whether it has no action at all.
+    pub fn is_empty(&self) -> bool {
+        (self.ops.iter()).all(|op| op.before.is_empty() && op.after.is_empty())
+    }
+}

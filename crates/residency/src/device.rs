@@ -1,0 +1,77 @@
+//! The framework's side of residency.
+
+use ebbtide_ir::{Bytes, StorageKey};
+
+use crate::DeviceMemory;
+
+/// Where compute runs, and so what must wait for a copy.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stream {
+    /// On the calling thread: a wait blocks it.
+    Host,
+    /// On a queue with this driver handle, which may be null: a wait is queued there.
+    Native(usize),
+}
+
+/// A framework's name for a way to compute a storage again.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct RecipeId(pub u64);
+
+/// A reading of the device's allocator. It covers weights too: only changes matter.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Usage {
+    /// The bytes in live allocations.
+    pub allocated: Bytes,
+    /// The most that `allocated` can have been since the last reading.
+    pub peak: Bytes,
+    /// Memory that live allocations keep from other use, beyond their own bytes.
+    pub fragmentation: Bytes,
+}
+
+/// A failure in the framework, in its own words.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct DeviceError(pub String);
+
+/// What a framework implements so that its storages can move.
+///
+/// Calls name only storages that are bound and not yet forgotten. None of them may send events.
+pub trait Device: Send + Sync {
+    /// Whether only saves for backward can reach the storage, and it still has this size.
+    fn may_move(&self, storage: StorageKey, bytes: Bytes) -> bool;
+
+    /// Lends a resident storage's memory to a copy.
+    fn memory(&self, storage: StorageKey) -> DeviceMemory;
+
+    /// Points a freed storage at new, uninitialised memory. It never evicts.
+    fn allocate(&self, storage: StorageKey, bytes: Bytes) -> Result<(), DeviceError>;
+
+    /// Frees a storage's memory and leaves it pointing at none.
+    fn free(&self, storage: StorageKey);
+
+    /// Reads the allocator, and starts a new interval for [`Usage::peak`].
+    fn usage(&self) -> Usage;
+
+    /// Whether the framework announces allocations. If not, a step with no plan keeps headroom.
+    fn announces_allocations(&self) -> bool;
+
+    /// The stream on which the calling thread issues compute now.
+    fn current_stream(&self) -> Stream {
+        Stream::Host
+    }
+
+    /// The stream that orders the storage's allocation, its writes and its freeing.
+    fn owner_stream(&self, _storage: StorageKey) -> Stream {
+        self.current_stream()
+    }
+
+    /// A safe way to compute the storage again, if the framework has one.
+    fn recipe(&self, _storage: StorageKey) -> Option<RecipeId> {
+        None
+    }
+
+    /// Allocates a freed storage and fills it by running a recipe that [`Self::recipe`] gave.
+    fn rerun(&self, _storage: StorageKey, _recipe: RecipeId) -> Result<(), DeviceError> {
+        Err(DeviceError("this device cannot rerun ops".into()))
+    }
+}

@@ -1,0 +1,122 @@
+//! The host's side of residency.
+
+use std::time::Instant;
+
+use ebbtide_ir::Bytes;
+
+use crate::{DeviceMemory, Stream};
+
+/// A stretch of host space that a tier has reserved.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct SlabId(pub usize);
+
+/// The host's end of a copy.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct HostRange {
+    /// The slab that holds all of it.
+    pub slab: SlabId,
+    /// From the slab's start: a multiple of [`Self::ALIGNMENT`].
+    pub offset: u64,
+    /// The size of the copy. The padding up to the next multiple of the alignment is its too.
+    pub bytes: Bytes,
+}
+
+impl HostRange {
+    /// What direct I/O needs of offsets and sizes.
+    pub const ALIGNMENT: u64 = 4096;
+}
+
+/// The way that a copy goes. Each has its own first-in-first-out queue.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Direction {
+    /// Device to host.
+    Save,
+    /// Host to device.
+    Load,
+}
+
+/// The end of one copy, and so of all earlier ones in its direction.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Fence {
+    /// The queue that the copy is in.
+    pub direction: Direction,
+    /// How many copies that queue took before this one.
+    pub ticket: u64,
+}
+
+/// A tier's failure, with the cause and the remedy in its message.
+pub type TierError = Box<dyn std::error::Error + Send + Sync>;
+
+/// A place for bytes that have left the device, and the link to it.
+///
+/// Copies outlive the calls that start them. A call that fails has started nothing, and
+/// dropping a tier waits for every copy.
+pub trait Tier: Send + Sync {
+    /// Reserves host space. `bytes` is a multiple of [`HostRange::ALIGNMENT`].
+    fn reserve(&self, bytes: Bytes) -> Result<SlabId, TierError>;
+
+    /// Gives back a slab that no copy touches.
+    fn unreserve(&self, slab: SlabId);
+
+    /// Starts a copy to the host, after the work already issued on `owner`.
+    fn save(&self, from: DeviceMemory, to: HostRange, owner: Stream) -> Result<Fence, TierError>;
+
+    /// Starts a copy to the device, after the work already issued on `owner` and after `saved`.
+    fn load(
+        &self,
+        from: HostRange,
+        to: DeviceMemory,
+        owner: Stream,
+        saved: Fence,
+    ) -> Result<Fence, TierError>;
+
+    /// Whether the copy has ended, well or badly. It never blocks.
+    fn has_ended(&self, fence: Fence) -> bool;
+
+    /// Orders later work on `stream` after the copy, and says whether that copy failed.
+    ///
+    /// After an error too, later work on `stream` cannot race with the copy.
+    fn wait(&self, fence: Fence, stream: Stream) -> Result<(), TierError>;
+
+    /// Orders every later save after the copy, so that its host range can be used again.
+    fn hold_saves_until(&self, fence: Fence) -> Result<(), TierError> {
+        self.wait(fence, Stream::Host)
+    }
+
+    /// The measured speed of the slower direction, once there is a measurement.
+    fn bytes_per_second(&self) -> Option<f64>;
+
+    /// A new stopwatch for the compute that this tier's copies are ordered against.
+    fn stopwatch(&self) -> Box<dyn Stopwatch> {
+        Box::new(HostClock::default())
+    }
+}
+
+/// Times compute where it runs, which for a GPU is not where it is issued.
+pub trait Stopwatch: Send {
+    /// Marks the point that `stream` has been issued up to. It never blocks.
+    fn mark(&mut self, stream: Stream);
+
+    /// Waits for the last mark, and gives the seconds from each mark to the next.
+    ///
+    /// An interval that could not be measured is zero.
+    fn intervals(&mut self) -> Vec<f64>;
+}
+
+/// The stopwatch for compute that runs on the calling thread.
+#[derive(Debug, Default)]
+pub struct HostClock {
+    marks: Vec<Instant>,
+}
+
+impl Stopwatch for HostClock {
+    fn mark(&mut self, _stream: Stream) {
+        self.marks.push(Instant::now());
+    }
+
+    fn intervals(&mut self) -> Vec<f64> {
+        (self.marks.windows(2))
+            .map(|pair| (pair[1] - pair[0]).as_secs_f64())
+            .collect()
+    }
+}
