@@ -1,0 +1,87 @@
+//! A device's primary context, which is the one that frameworks use.
+
+use std::ffi::c_int;
+use std::marker::PhantomData;
+use std::sync::Arc;
+use std::{process, ptr};
+
+use cudarc::driver::{result, sys};
+
+use super::failed;
+use super::library::Driver;
+use crate::CudaError;
+
+/// One reference to a primary context.
+pub(crate) struct Context {
+    pub(super) driver: Driver,
+    device: sys::CUdevice,
+    raw: sys::CUcontext,
+    process: u32,
+}
+
+// SAFETY: the driver lets a context be current on any number of threads.
+unsafe impl Send for Context {}
+// SAFETY: as above.
+unsafe impl Sync for Context {}
+
+impl Context {
+    pub(crate) fn retain(device_ordinal: usize) -> Result<Arc<Self>, CudaError> {
+        let driver = Driver::load()?;
+        result::init().map_err(failed("cuInit"))?;
+        let ordinal = c_int::try_from(device_ordinal).unwrap_or(c_int::MAX);
+        let device = result::device::get(ordinal).map_err(failed("cuDeviceGet"))?;
+        // SAFETY: the driver has just named this device.
+        let raw = unsafe { result::primary_ctx::retain(device) }
+            .map_err(failed("cuDevicePrimaryCtxRetain"))?;
+        Ok(Arc::new(Self {
+            driver,
+            device,
+            raw,
+            process: process::id(),
+        }))
+    }
+
+    /// Whether this process is a fork of the one that retained the context.
+    ///
+    /// Ask before taking a lock: the thread that held it at the fork does not exist here.
+    pub(crate) fn is_inherited(&self) -> bool {
+        process::id() != self.process
+    }
+
+    /// Makes the context current on this thread, which may have another or none.
+    pub(crate) fn enter(self: &Arc<Self>) -> Result<Current<'_>, CudaError> {
+        if self.is_inherited() {
+            return Err(CudaError::Forked);
+        }
+        // SAFETY: `self` keeps the context retained.
+        unsafe { sys::cuCtxPushCurrent_v2(self.raw) }
+            .result()
+            .map_err(failed("cuCtxPushCurrent"))?;
+        Ok(Current {
+            context: self,
+            stays_on_thread: PhantomData,
+        })
+    }
+}
+
+impl Drop for Context {
+    fn drop(&mut self) {
+        if !self.is_inherited() {
+            // SAFETY: this undoes `retain`, and every stream, event and slab holds an `Arc<Self>`.
+            let _ = unsafe { result::primary_ctx::release(self.device) };
+        }
+    }
+}
+
+/// Proof that a context is current. Dropping it restores the thread's previous one.
+pub(crate) struct Current<'a> {
+    pub(super) context: &'a Arc<Context>,
+    stays_on_thread: PhantomData<*const ()>,
+}
+
+impl Drop for Current<'_> {
+    fn drop(&mut self) {
+        // SAFETY: `enter` pushed a context on this thread, and the out pointer is valid.
+        let _ = unsafe { sys::cuCtxPopCurrent_v2(&mut ptr::null_mut()) };
+    }
+}

@@ -1,0 +1,26 @@
+//! Owning types over the driver's calls. All of the crate's `unsafe` is below this module.
+//!
+//! cudarc's own safe layer does not fit: it frees the memory that it is given, and synchronises
+//! the context. Here a call that needs a context takes a [`Current`] as proof that it has one.
+
+#![allow(unsafe_code, reason = "the boundary with the CUDA driver")]
+
+mod context;
+mod event;
+mod library;
+mod pinned;
+mod stream;
+
+use cudarc::driver::DriverError;
+
+pub(crate) use context::{Context, Current};
+pub(crate) use event::{Event, EventKind};
+pub(crate) use pinned::{PinnedRange, PinnedSlab};
+pub(crate) use stream::{CopyStream, StreamHandle};
+
+use crate::CudaError;
+
+/// Puts the call's name on its error.
+fn failed(call: &'static str) -> impl Fn(DriverError) -> CudaError {
+    move |DriverError(code)| CudaError::Driver { call, code }
+}

@@ -1,0 +1,94 @@
+//! Page-locked host memory, the only kind that a copy engine reaches without the host's help.
+
+use std::ffi::c_void;
+use std::mem;
+use std::sync::Arc;
+
+use cudarc::driver::{result, sys};
+use memmap2::{Advice, MmapMut, MmapRaw};
+
+use super::{Context, Current, failed};
+use crate::CudaError;
+
+/// One pinned allocation. Only copies read or write it.
+pub(crate) struct PinnedSlab {
+    context: Arc<Context>,
+    address: usize,
+    len: usize,
+    /// `None` if the driver allocated the memory.
+    mapping: Option<MmapRaw>,
+}
+
+impl PinnedSlab {
+    pub(crate) fn new(current: &Current, len: usize) -> Result<Self, CudaError> {
+        let mapping = map_and_register(current, len);
+        let address = match &mapping {
+            Some(mapping) => mapping.as_mut_ptr() as usize,
+            // SAFETY: the memory is uninitialised, but no reference to it is ever made.
+            None => unsafe { result::malloc_host(len, sys::CU_MEMHOSTALLOC_PORTABLE) }
+                .map_err(failed("cuMemHostAlloc"))? as usize,
+        };
+        Ok(Self {
+            context: Arc::clone(current.context),
+            address,
+            len,
+            mapping,
+        })
+    }
+
+    /// A part of the slab, or `None` if it does not fit.
+    pub(crate) fn range(self: &Arc<Self>, offset: u64, len: u64) -> Option<PinnedRange> {
+        (offset.checked_add(len)? <= self.len as u64).then(|| PinnedRange {
+            slab: Arc::clone(self),
+            offset: offset as usize,
+            len: len as usize,
+        })
+    }
+}
+
+/// Faults the pages in before the driver sees them, so that its lock is held only to pin them.
+fn map_and_register(_: &Current, len: usize) -> Option<MmapRaw> {
+    let mapping = MmapRaw::from(MmapMut::map_anon(len).ok()?);
+    for advice in [Advice::HugePage, Advice::DontFork, Advice::PopulateWrite] {
+        // A kernel may lack any of these, and pinning works without them.
+        let _ = mapping.advise(advice);
+    }
+    let flags = sys::CU_MEMHOSTREGISTER_PORTABLE;
+    // SAFETY: the range is mapped, and `PinnedSlab` unregisters it before unmapping it.
+    let status = unsafe { sys::cuMemHostRegister_v2(mapping.as_mut_ptr().cast(), len, flags) };
+    status.result().ok().map(|()| mapping)
+}
+
+impl Drop for PinnedSlab {
+    fn drop(&mut self) {
+        let start = self.address as *mut c_void;
+        let unpinned = self.context.enter().is_ok_and(|_current| {
+            // SAFETY: this undoes what `new` did, and every running copy holds an `Arc<Self>`.
+            let status = unsafe {
+                match self.mapping {
+                    Some(_) => sys::cuMemHostUnregister(start).result(),
+                    None => result::free_host(start),
+                }
+            };
+            status.is_ok()
+        });
+        if !unpinned {
+            // The driver still knows these addresses; or, in a forked child, they were never
+            // mapped and may hold something else by now.
+            mem::forget(self.mapping.take());
+        }
+    }
+}
+
+/// A part of a slab, which it keeps pinned.
+pub(crate) struct PinnedRange {
+    slab: Arc<PinnedSlab>,
+    offset: usize,
+    pub(super) len: usize,
+}
+
+impl PinnedRange {
+    pub(super) fn start(&self) -> *mut c_void {
+        (self.slab.address + self.offset) as *mut c_void
+    }
+}

@@ -1,0 +1,60 @@
+//! The tier's pinned memory, by id.
+
+use std::sync::Arc;
+
+use ebbtide_ir::Bytes;
+use ebbtide_residency::{HostRange, SlabId};
+use parking_lot::Mutex;
+use sysinfo::{ProcessRefreshKind, ProcessesToUpdate, System};
+
+use crate::CudaError;
+use crate::driver::{Current, PinnedRange, PinnedSlab};
+
+/// Left for the rest of the process, since pinned pages can never be reclaimed.
+const HEADROOM: Bytes = Bytes::mib(256);
+
+/// Ids are not reused, so a range of a slab that is gone names nothing.
+#[derive(Default)]
+pub(crate) struct Slabs(Mutex<Vec<Option<Arc<PinnedSlab>>>>);
+
+impl Slabs {
+    pub(crate) fn pin(&self, current: &Current, wanted: Bytes) -> Result<SlabId, CudaError> {
+        // Running out while pinning kills the process instead of failing the call.
+        if let Some(spare) = spare_memory().filter(|&spare| spare < wanted) {
+            return Err(CudaError::HostMemoryLow { wanted, spare });
+        }
+        let slab = PinnedSlab::new(current, wanted.0 as usize)?;
+        let mut slabs = self.0.lock();
+        slabs.push(Some(Arc::new(slab)));
+        Ok(SlabId(slabs.len() - 1))
+    }
+
+    /// Forgets a slab. It is unpinned once no running copy holds a range of it.
+    pub(crate) fn remove(&self, slab: SlabId) -> Option<Arc<PinnedSlab>> {
+        self.0.lock().get_mut(slab.0)?.take()
+    }
+
+    pub(crate) fn resolve(&self, range: HostRange) -> Result<PinnedRange, CudaError> {
+        (self.0.lock().get(range.slab.0))
+            .and_then(|slab| slab.as_ref()?.range(range.offset, range.bytes.0))
+            .ok_or(CudaError::OutsideSlab(range))
+    }
+}
+
+/// What both the machine and the process's control group can spare, if the system says.
+fn spare_memory() -> Option<Bytes> {
+    let mut system = System::new().ok()?;
+    system.refresh_memory();
+    let on_machine = (system.total_memory() > 0).then(|| system.available_memory());
+
+    let pid = sysinfo::get_current_pid().ok()?;
+    let no_details = ProcessRefreshKind::nothing().without_tasks();
+    system.refresh_processes_specifics(ProcessesToUpdate::Some(&[pid]), false, no_details);
+    let in_group = (system.process(pid))
+        .and_then(|process| process.cgroup_limits())
+        // Not `free_memory`, which counts the page cache as used although it would give way.
+        .map(|limits| limits.total_memory.saturating_sub(limits.rss));
+
+    let available = on_machine.into_iter().chain(in_group).min()?;
+    Some(Bytes(available).saturating_sub(HEADROOM))
+}
