@@ -1,9 +1,41 @@
-//! Where each storage's bytes are.
+//! Where each storage's bytes are, and the moves between a device and a host tier.
+//!
+//! This crate decides nothing. It keeps bytes safe whatever it is asked to do, through two traits:
+//! [`Device`] is the framework's side and [`Tier`] is the host's.
+//!
+//! ```
+//! use std::sync::Arc;
+//! use ebbtide_ir::Bytes;
+//! use ebbtide_residency::{InMemoryDevice, InMemoryTier, ResidencyManager};
+//!
+//! let device = Arc::new(InMemoryDevice::default());
+//! let manager = ResidencyManager::new(device.clone(), Arc::new(InMemoryTier::default()), Bytes::mib(1));
+//!
+//! let storage = device.create(vec![7; 4096]);
+//! let id = manager.bind(storage);
+//! manager.copy_d2h(id)?;
+//! manager.release_device(id)?;
+//! assert_eq!(manager.resident_bytes(), Bytes::ZERO);
+//!
+//! manager.device_storage(id)?;
+//! assert_eq!(device.read(storage.key), Some(vec![7; 4096]));
+//! # Ok::<(), ebbtide_residency::ResidencyError>(())
+//! ```
 
+mod buffer;
 mod device;
+mod error;
+mod in_memory;
+mod manager;
 mod memory;
+mod pool;
 mod tier;
 
+pub use buffer::Location;
 pub use device::{Device, DeviceError, RecipeId, Stream, Usage};
+pub use error::ResidencyError;
+pub use in_memory::{InMemoryDevice, InMemoryTier};
+pub use manager::{BufferId, ResidencyManager};
 pub use memory::{DeviceMemory, RawMemory, SharedBytes};
+pub use pool::PinnedMemoryPool;
 pub use tier::{Direction, Fence, HostClock, HostRange, SlabId, Stopwatch, Tier, TierError};

@@ -44,6 +44,26 @@ pub struct Fence {
     pub ticket: u64,
 }
 
+/// The newest fence seen in each direction, which stands for all the older ones.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct NewestFences([Option<Fence>; 2]);
+
+impl NewestFences {
+    pub(crate) fn note(&mut self, fence: Fence) {
+        let newest = &mut self.0[fence.direction as usize];
+        if newest.is_none_or(|newest| newest.ticket < fence.ticket) {
+            *newest = Some(fence);
+        }
+    }
+
+    /// Only orders: a failed copy is reported to whoever needs its bytes.
+    pub(crate) fn order_before(self, tier: &dyn Tier, stream: Stream) {
+        for fence in self.0.into_iter().flatten() {
+            let _ = tier.wait(fence, stream);
+        }
+    }
+}
+
 /// A tier's failure, with the cause and the remedy in its message.
 pub type TierError = Box<dyn std::error::Error + Send + Sync>;
 

@@ -1,0 +1,237 @@
+//! One storage's states, and the waits that make each change between them safe.
+
+use std::sync::Arc;
+
+use ebbtide_ir::{Bytes, StorageRef};
+use parking_lot::Mutex;
+
+use crate::tier::NewestFences;
+use crate::{Device, Fence, HostRange, PinnedMemoryPool, RecipeId, ResidencyError, Stream, Tier};
+
+/// Where a storage's bytes are, counting a copy that has started as made.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Location {
+    /// On the device alone.
+    Device,
+    /// On the device and on the host.
+    Both,
+    /// On the host alone.
+    Host,
+    /// Nowhere, until a recipe computes them again.
+    Dropped,
+}
+
+impl Location {
+    /// Whether the storage takes device memory.
+    pub fn is_resident(self) -> bool {
+        matches!(self, Self::Device | Self::Both)
+    }
+}
+
+/// What buffers move through.
+pub(crate) struct Link {
+    pub(crate) device: Arc<dyn Device>,
+    pub(crate) tier: Arc<dyn Tier>,
+    pub(crate) pool: PinnedMemoryPool,
+    pub(crate) issued: Mutex<NewestFences>,
+}
+
+#[derive(Clone, Copy)]
+struct HostCopy {
+    block: HostRange,
+    saved: Fence,
+    /// The save, or the latest load: the block is busy until this has ended.
+    last: Fence,
+}
+
+/// `Saving` and `Loading` last beyond their copies: waiting for an ended fence is free.
+#[derive(Clone, Copy)]
+enum Residence {
+    Device,
+    Saving(HostCopy),
+    Host(HostCopy),
+    Loading(HostCopy),
+    Dropped(RecipeId),
+}
+
+pub(crate) struct PhysicalBuffer {
+    storage: StorageRef,
+    residence: Residence,
+}
+
+impl PhysicalBuffer {
+    pub(crate) fn new(storage: StorageRef) -> Self {
+        Self {
+            storage,
+            residence: Residence::Device,
+        }
+    }
+
+    pub(crate) fn storage(&self) -> StorageRef {
+        self.storage
+    }
+
+    pub(crate) fn location(&self) -> Location {
+        match self.residence {
+            Residence::Device => Location::Device,
+            Residence::Saving(_) | Residence::Loading(_) => Location::Both,
+            Residence::Host(_) => Location::Host,
+            Residence::Dropped(_) => Location::Dropped,
+        }
+    }
+
+    pub(crate) fn may_move(&self, link: &Link) -> bool {
+        link.device.may_move(self.storage.key, self.storage.bytes)
+    }
+
+    /// Whether its latest copy is still running.
+    pub(crate) fn is_copying(&self, link: &Link) -> bool {
+        match self.residence {
+            Residence::Saving(copy) | Residence::Loading(copy) => !link.tier.has_ended(copy.last),
+            _ => false,
+        }
+    }
+
+    /// Returns the bytes that started to move.
+    pub(crate) fn save(&mut self, link: &Link) -> Result<Bytes, ResidencyError> {
+        match self.residence {
+            Residence::Device if self.may_move(link) => {}
+            Residence::Device => return Err(ResidencyError::InUse),
+            Residence::Dropped(_) => return Err(ResidencyError::NoDeviceBytes),
+            _ => return Ok(Bytes::ZERO),
+        }
+        let block = link.pool.acquire(self.storage.bytes)?;
+        let memory = link.device.memory(self.storage.key);
+        let saved = link
+            .tier
+            .save(memory, block, self.owner(link))
+            .map_err(|error| {
+                link.pool.release(block, None);
+                ResidencyError::SaveFailed(error)
+            })?;
+        link.issued.lock().note(saved);
+        self.residence = Residence::Saving(HostCopy {
+            block,
+            saved,
+            last: saved,
+        });
+        Ok(self.storage.bytes)
+    }
+
+    pub(crate) fn load(&mut self, link: &Link) -> Result<(), ResidencyError> {
+        let copy = match self.residence {
+            Residence::Host(copy) => copy,
+            Residence::Dropped(_) => return Err(ResidencyError::NoHostBytes),
+            _ => return Ok(()),
+        };
+        let StorageRef { key, bytes } = self.storage;
+        link.device.allocate(key, bytes)?;
+        let memory = link.device.memory(key);
+        let last = link
+            .tier
+            .load(copy.block, memory, self.owner(link), copy.saved)
+            .map_err(|error| {
+                link.device.free(key);
+                ResidencyError::LoadFailed(error)
+            })?;
+        link.issued.lock().note(last);
+        self.residence = Residence::Loading(HostCopy { last, ..copy });
+        Ok(())
+    }
+
+    /// Makes the bytes safe to read on the current stream.
+    pub(crate) fn restore(&mut self, link: &Link) -> Result<(), ResidencyError> {
+        if let Residence::Dropped(recipe) = self.residence {
+            link.device.rerun(self.storage.key, recipe)?;
+            self.residence = Residence::Device;
+        }
+        self.load(link)?;
+        self.finish_load(link, link.device.current_stream())
+    }
+
+    pub(crate) fn release_device(&mut self, link: &Link) -> Result<(), ResidencyError> {
+        let copy = match self.residence {
+            Residence::Saving(copy) | Residence::Loading(copy) => copy,
+            Residence::Device => return Err(ResidencyError::OnlyCopy),
+            Residence::Host(_) | Residence::Dropped(_) => return Ok(()),
+        };
+        if !self.may_move(link) {
+            return Err(ResidencyError::InUse);
+        }
+        let waited = link.tier.wait(copy.last, self.owner(link));
+        // A failed load loses nothing here: its target is about to be freed.
+        if let (Err(error), Residence::Saving(_)) = (waited, self.residence) {
+            self.keep_device_copy_only(link, copy);
+            return Err(ResidencyError::SaveFailed(error));
+        }
+        link.device.free(self.storage.key);
+        self.residence = Residence::Host(copy);
+        Ok(())
+    }
+
+    pub(crate) fn release_host(&mut self, link: &Link) -> Result<(), ResidencyError> {
+        match self.residence {
+            Residence::Device | Residence::Dropped(_) => {}
+            Residence::Host(_) => return Err(ResidencyError::OnlyCopy),
+            Residence::Saving(copy) => {
+                // From here the program may write or free the memory that the save reads.
+                let _ = link.tier.wait(copy.last, self.owner(link));
+                self.keep_device_copy_only(link, copy);
+            }
+            Residence::Loading(copy) => {
+                self.finish_load(link, self.owner(link))?;
+                self.keep_device_copy_only(link, copy);
+            }
+        }
+        Ok(())
+    }
+
+    pub(crate) fn drop_for_rerun(&mut self, link: &Link) -> Result<(), ResidencyError> {
+        match self.residence {
+            Residence::Device if self.may_move(link) => {}
+            Residence::Device => return Err(ResidencyError::InUse),
+            _ => return self.release_device(link),
+        }
+        let recipe = link
+            .device
+            .recipe(self.storage.key)
+            .ok_or(ResidencyError::NoRecipe)?;
+        link.device.free(self.storage.key);
+        self.residence = Residence::Dropped(recipe);
+        Ok(())
+    }
+
+    /// Lets go of the host block, and makes it safe for the framework to free the device memory.
+    pub(crate) fn discard(self, link: &Link) {
+        match self.residence {
+            Residence::Saving(copy) | Residence::Loading(copy) => {
+                let _ = link.tier.wait(copy.last, self.owner(link));
+                link.pool.release(copy.block, Some(copy.last));
+            }
+            Residence::Host(copy) => link.pool.release(copy.block, Some(copy.last)),
+            Residence::Device | Residence::Dropped(_) => {}
+        }
+    }
+
+    /// After a failed load the memory holds other bytes, so it goes before anyone can read it.
+    fn finish_load(&mut self, link: &Link, stream: Stream) -> Result<(), ResidencyError> {
+        let Residence::Loading(copy) = self.residence else {
+            return Ok(());
+        };
+        link.tier.wait(copy.last, stream).map_err(|error| {
+            let _ = link.tier.wait(copy.last, self.owner(link));
+            link.device.free(self.storage.key);
+            self.residence = Residence::Host(copy);
+            ResidencyError::LoadFailed(error)
+        })
+    }
+
+    fn keep_device_copy_only(&mut self, link: &Link, copy: HostCopy) {
+        link.pool.release(copy.block, Some(copy.last));
+        self.residence = Residence::Device;
+    }
+
+    fn owner(&self, link: &Link) -> Stream {
+        link.device.owner_stream(self.storage.key)
+    }
+}

@@ -1,0 +1,48 @@
+//! Why a move did not happen. After any of these, the bytes are still where they were.
+
+use ebbtide_ir::Bytes;
+
+use crate::{DeviceError, TierError};
+
+/// A refused or failed move.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum ResidencyError {
+    /// The id was never bound, or has been forgotten.
+    #[error("the storage is not bound, or has been forgotten")]
+    UnknownBuffer,
+    /// There is nothing on the device to save.
+    #[error("the storage is not on the device, so it cannot be saved")]
+    NoDeviceBytes,
+    /// There is nothing on the host to load.
+    #[error("the storage has no host copy to load")]
+    NoHostBytes,
+    /// The release would lose the bytes.
+    #[error("that is the storage's only copy; copy it before releasing it")]
+    OnlyCopy,
+    /// The program can still reach the storage.
+    #[error("the program can still reach the storage, so it may not move")]
+    InUse,
+    /// The device has no safe way to compute the storage again.
+    #[error("the storage cannot be recomputed; offload it instead")]
+    NoRecipe,
+    /// The host cap leaves no room.
+    #[error(
+        "the host tier has no room for {needed} more under its cap of {cap}; raise max_offload_activation_mb"
+    )]
+    PoolExhausted {
+        /// The size of the block.
+        needed: Bytes,
+        /// The pool's cap.
+        cap: Bytes,
+    },
+    /// The tier could not take the bytes.
+    #[error("could not offload an activation: {0}")]
+    SaveFailed(#[source] TierError),
+    /// The tier could not give the bytes back.
+    #[error("could not reload an offloaded activation: {0}")]
+    LoadFailed(#[source] TierError),
+    /// The framework could not allocate or rerun.
+    #[error(transparent)]
+    Device(#[from] DeviceError),
+}

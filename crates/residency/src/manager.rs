@@ -1,0 +1,258 @@
+//! The table of buffers, and the totals over it.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use ebbtide_ir::{Bytes, StorageKey, StorageRef};
+use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
+use slotmap::SlotMap;
+
+use crate::buffer::{Link, PhysicalBuffer};
+use crate::{Device, Location, PinnedMemoryPool, ResidencyError, Stream, Tier};
+
+slotmap::new_key_type! {
+    /// A bound storage. It lives until `forget`, across steps, and is never mistaken for a later one.
+    pub struct BufferId;
+}
+
+/// `None` once forgotten, for a thread that fetched it just before.
+type Slot = Arc<Mutex<Option<PhysicalBuffer>>>;
+
+#[derive(Default)]
+struct Table {
+    slots: SlotMap<BufferId, (StorageKey, Slot)>,
+    by_key: FxHashMap<StorageKey, BufferId>,
+}
+
+/// Moves storages between a device and a tier without ever losing an only copy.
+///
+/// Any thread may call it. The table's lock covers look-ups alone; a move holds only its own
+/// storage, so that a wait for one storage never holds up another.
+pub struct ResidencyManager {
+    link: Link,
+    table: Mutex<Table>,
+    resident: AtomicU64,
+    absent: AtomicU64,
+    saved: AtomicU64,
+}
+
+impl ResidencyManager {
+    /// A manager that keeps at most `host_cap` in the tier.
+    pub fn new(device: Arc<dyn Device>, tier: Arc<dyn Tier>, host_cap: Bytes) -> Self {
+        let pool = PinnedMemoryPool::new(Arc::clone(&tier), host_cap);
+        Self {
+            link: Link {
+                device,
+                tier,
+                pool,
+                issued: Mutex::default(),
+            },
+            table: Mutex::default(),
+            resident: AtomicU64::new(0),
+            absent: AtomicU64::new(0),
+            saved: AtomicU64::new(0),
+        }
+    }
+
+    /// The framework's side.
+    pub fn device(&self) -> &dyn Device {
+        &*self.link.device
+    }
+
+    /// The host's side.
+    pub fn tier(&self) -> &dyn Tier {
+        &*self.link.tier
+    }
+
+    /// The space that is reserved in the tier.
+    pub fn pool(&self) -> &PinnedMemoryPool {
+        &self.link.pool
+    }
+
+    /// Registers a resident storage. One that is already bound keeps its id, which from now
+    /// on stands for the memory that the storage has now: any host copy is discarded.
+    pub fn bind(&self, storage: StorageRef) -> BufferId {
+        let (id, slot) = {
+            let Table { slots, by_key } = &mut *self.table.lock();
+            let id = *by_key
+                .entry(storage.key)
+                .or_insert_with(|| slots.insert((storage.key, Slot::default())));
+            (id, Arc::clone(&slots[id].1))
+        };
+        self.replace(&slot, Some(PhysicalBuffer::new(storage)));
+        id
+    }
+
+    /// The id of a bound storage.
+    pub fn lookup(&self, storage: StorageKey) -> Option<BufferId> {
+        self.table.lock().by_key.get(&storage).copied()
+    }
+
+    /// Starts saving, unless there is a valid host copy.
+    pub fn copy_d2h(&self, id: BufferId) -> Result<(), ResidencyError> {
+        let started = self.change(id, PhysicalBuffer::save)?;
+        self.saved.fetch_add(started.0, Relaxed);
+        Ok(())
+    }
+
+    /// Allocates and starts loading, after any save in flight, unless the storage is resident.
+    pub fn copy_h2d(&self, id: BufferId) -> Result<(), ResidencyError> {
+        self.change(id, PhysicalBuffer::load)
+    }
+
+    /// Makes the storage's bytes safe to use on the current stream: waits for a load, or pages
+    /// in or reruns on demand.
+    pub fn device_storage(&self, id: BufferId) -> Result<(), ResidencyError> {
+        self.change(id, PhysicalBuffer::restore)
+    }
+
+    /// Frees the device copy once no copy touches it. It refuses to free an only copy.
+    pub fn release_device(&self, id: BufferId) -> Result<(), ResidencyError> {
+        self.change_if_bound(id, PhysicalBuffer::release_device)
+    }
+
+    /// Returns the host copy to the pool: it is no longer needed, or a write will make it stale.
+    /// It refuses to return an only copy.
+    pub fn release_host(&self, id: BufferId) -> Result<(), ResidencyError> {
+        self.change_if_bound(id, PhysicalBuffer::release_host)
+    }
+
+    /// Frees the device copy of a storage that has a recipe or a host copy.
+    pub fn drop_for_rerun(&self, id: BufferId) -> Result<(), ResidencyError> {
+        self.change_if_bound(id, PhysicalBuffer::drop_for_rerun)
+    }
+
+    /// The storage has died: frees its host copy, and lets the framework free the device's.
+    pub fn forget(&self, id: BufferId) {
+        let mut table = self.table.lock();
+        if let Some((key, slot)) = table.slots.remove(id) {
+            table.by_key.remove(&key);
+            drop(table);
+            self.replace(&slot, None);
+        }
+    }
+
+    /// Orders the current stream after every copy so far. It never blocks, and so has nothing
+    /// to do for compute on the host, where each use waits for its own copy.
+    pub fn wait_for_transfers(&self) {
+        let stream = self.link.device.current_stream();
+        if stream != Stream::Host {
+            self.order_transfers_before(stream);
+        }
+    }
+
+    /// Blocks until every copy so far has ended.
+    pub fn sync_all_transfers(&self) {
+        self.order_transfers_before(Stream::Host);
+    }
+
+    /// Forgets every storage, wherever its bytes are, and gives all host space back.
+    pub fn clear_runtime(&self) {
+        let ids: Vec<_> = self.table.lock().slots.keys().collect();
+        ids.into_iter().for_each(|id| self.forget(id));
+        self.link.pool.trim(Bytes::ZERO);
+    }
+
+    /// The size of the bound storages that take device memory.
+    pub fn resident_bytes(&self) -> Bytes {
+        Bytes(self.resident.load(Relaxed))
+    }
+
+    /// The size of the bound storages that take none.
+    pub fn absent_bytes(&self) -> Bytes {
+        Bytes(self.absent.load(Relaxed))
+    }
+
+    /// The size of all saves ever started.
+    pub fn total_saved_bytes(&self) -> Bytes {
+        Bytes(self.saved.load(Relaxed))
+    }
+
+    /// The storage's size, or `None` unless it is resident.
+    pub fn device_resident_size(&self, id: BufferId) -> Option<Bytes> {
+        let (location, bytes) = self.locate(id)?;
+        location.is_resident().then_some(bytes)
+    }
+
+    /// Where a bound storage is, and its size.
+    pub fn locate(&self, id: BufferId) -> Option<(Location, Bytes)> {
+        self.inspect(id, |buffer| (buffer.location(), buffer.storage().bytes))
+    }
+
+    /// Whether the storage is bound and out of the program's reach.
+    pub fn may_move(&self, id: BufferId) -> bool {
+        self.inspect(id, |buffer| buffer.may_move(&self.link)) == Some(true)
+    }
+
+    /// Whether a copy of the storage is running, so that a use or a release would have to wait.
+    pub fn is_copying(&self, id: BufferId) -> bool {
+        self.inspect(id, |buffer| buffer.is_copying(&self.link)) == Some(true)
+    }
+
+    fn order_transfers_before(&self, stream: Stream) {
+        let issued = *self.link.issued.lock();
+        issued.order_before(self.tier(), stream);
+    }
+
+    fn slot(&self, id: BufferId) -> Option<Slot> {
+        self.table
+            .lock()
+            .slots
+            .get(id)
+            .map(|(_, slot)| Arc::clone(slot))
+    }
+
+    fn inspect<T>(&self, id: BufferId, look: impl FnOnce(&PhysicalBuffer) -> T) -> Option<T> {
+        self.slot(id)?.lock().as_ref().map(look)
+    }
+
+    fn change<T>(
+        &self,
+        id: BufferId,
+        change: fn(&mut PhysicalBuffer, &Link) -> Result<T, ResidencyError>,
+    ) -> Result<T, ResidencyError> {
+        let slot = self.slot(id).ok_or(ResidencyError::UnknownBuffer)?;
+        let mut slot = slot.lock();
+        let buffer = slot.as_mut().ok_or(ResidencyError::UnknownBuffer)?;
+        let counted_in = self.total_for(buffer);
+        let outcome = change(buffer, &self.link);
+        counted_in.fetch_sub(buffer.storage().bytes.0, Relaxed);
+        self.total_for(buffer)
+            .fetch_add(buffer.storage().bytes.0, Relaxed);
+        outcome
+    }
+
+    fn change_if_bound(
+        &self,
+        id: BufferId,
+        change: fn(&mut PhysicalBuffer, &Link) -> Result<(), ResidencyError>,
+    ) -> Result<(), ResidencyError> {
+        match self.change(id, change) {
+            Err(ResidencyError::UnknownBuffer) => Ok(()),
+            outcome => outcome,
+        }
+    }
+
+    fn replace(&self, slot: &Slot, new: Option<PhysicalBuffer>) {
+        let mut slot = slot.lock();
+        if let Some(old) = slot.take() {
+            self.total_for(&old)
+                .fetch_sub(old.storage().bytes.0, Relaxed);
+            old.discard(&self.link);
+        }
+        if let Some(new) = &new {
+            self.total_for(new)
+                .fetch_add(new.storage().bytes.0, Relaxed);
+        }
+        *slot = new;
+    }
+
+    fn total_for(&self, buffer: &PhysicalBuffer) -> &AtomicU64 {
+        if buffer.location().is_resident() {
+            &self.resident
+        } else {
+            &self.absent
+        }
+    }
+}

@@ -1,0 +1,170 @@
+//! Carves the host tier's slabs into blocks.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+
+use ebbtide_ir::Bytes;
+use parking_lot::Mutex;
+use range_alloc::RangeAllocator;
+
+use crate::tier::NewestFences;
+use crate::{Fence, HostRange, ResidencyError, SlabId, Stream, Tier};
+
+/// Slabs grow with the pool between these sizes: few of them, and little reserved in vain.
+const SMALLEST_SLAB: Bytes = Bytes::mib(16);
+const LARGEST_SLAB: Bytes = Bytes::mib(1024);
+
+/// Host space under a cap: pinned memory for a GPU, stretches of a file for a disk.
+pub struct PinnedMemoryPool {
+    tier: Arc<dyn Tier>,
+    cap: Bytes,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    slabs: BTreeMap<SlabId, RangeAllocator<u64>>,
+    /// Includes slabs that are being reserved, so that racing threads stay under the cap.
+    reserved: Bytes,
+    /// Released blocks, each with the last copy that touches it.
+    retired: VecDeque<(HostRange, Fence)>,
+    /// Copies that may still touch free space. Later saves wait for them; the host has not.
+    handed_over: NewestFences,
+}
+
+fn padded(bytes: Bytes) -> u64 {
+    bytes.0.max(1).next_multiple_of(HostRange::ALIGNMENT)
+}
+
+impl State {
+    fn carve(&mut self, bytes: Bytes) -> Option<HostRange> {
+        self.slabs.iter_mut().find_map(|(&slab, space)| {
+            let offset = space.allocate_range(padded(bytes)).ok()?.start;
+            Some(HostRange {
+                slab,
+                offset,
+                bytes,
+            })
+        })
+    }
+
+    fn free(&mut self, block: HostRange) {
+        let space = self
+            .slabs
+            .get_mut(&block.slab)
+            .expect("a slab outlives its blocks");
+        space.free_range(block.offset..block.offset + padded(block.bytes));
+    }
+}
+
+impl PinnedMemoryPool {
+    /// A pool that reserves nothing until it is asked for a block, and never more than `cap`.
+    pub fn new(tier: Arc<dyn Tier>, cap: Bytes) -> Self {
+        Self {
+            tier,
+            cap,
+            state: Mutex::default(),
+        }
+    }
+
+    /// The size of all slabs.
+    pub fn reserved_bytes(&self) -> Bytes {
+        self.state.lock().reserved
+    }
+
+    /// A block for the next save to write. Released blocks are reused before the pool grows.
+    pub fn acquire(&self, bytes: Bytes) -> Result<HostRange, ResidencyError> {
+        loop {
+            if let Some(block) = self.state.lock().carve(bytes) {
+                return Ok(block);
+            }
+            if !self.reclaim_oldest() {
+                self.grow(Bytes(padded(bytes)))?;
+            }
+        }
+    }
+
+    /// Gives a block back. No later save writes it before `last_copy` has ended.
+    pub fn release(&self, block: HostRange, last_copy: Option<Fence>) {
+        let pending = last_copy.filter(|&fence| !self.tier.has_ended(fence));
+        let mut state = self.state.lock();
+        match pending {
+            Some(fence) => state.retired.push_back((block, fence)),
+            None => state.free(block),
+        }
+    }
+
+    /// Unreserves empty slabs while at least `keep` remains. It may block.
+    pub fn trim(&self, keep: Bytes) {
+        while self.reclaim_oldest() {}
+        let mut state = self.state.lock();
+        let State {
+            slabs,
+            reserved,
+            handed_over,
+            ..
+        } = &mut *state;
+        let spare = slabs.extract_if(.., |_, space| {
+            let size = Bytes(space.initial_range().end);
+            let is_spare = space.is_empty() && *reserved - size >= keep;
+            if is_spare {
+                *reserved -= size;
+            }
+            is_spare
+        });
+        let (spare, copies): (Vec<_>, _) = (spare.collect(), *handed_over);
+        drop(state);
+        for (slab, _) in spare {
+            copies.order_before(&*self.tier, Stream::Host);
+            self.tier.unreserve(slab);
+        }
+    }
+
+    fn reclaim_oldest(&self) -> bool {
+        let Some((block, fence)) = self.state.lock().retired.pop_front() else {
+            return false;
+        };
+        // Nobody wants that copy's bytes any more, and it is ordered even if it failed.
+        let _ = self.tier.hold_saves_until(fence);
+        let mut state = self.state.lock();
+        state.handed_over.note(fence);
+        state.free(block);
+        true
+    }
+
+    fn grow(&self, needed: Bytes) -> Result<(), ResidencyError> {
+        if self.reserved_bytes() + needed > self.cap {
+            // Empty slabs that are each too small may together make room for one that is not.
+            self.trim(Bytes::ZERO);
+        }
+        let size = {
+            let mut state = self.state.lock();
+            let room = self.cap - state.reserved;
+            if needed > room {
+                return Err(ResidencyError::PoolExhausted {
+                    needed,
+                    cap: self.cap,
+                });
+            }
+            let wanted = Bytes(state.reserved.0 / 2)
+                .clamp(SMALLEST_SLAB, LARGEST_SLAB)
+                .min(room);
+            // Blocks come in runs of one size, so a multiple of this one leaves no useless tail.
+            let size = Bytes((wanted.0 / needed.0).max(1) * needed.0);
+            state.reserved += size;
+            size
+        };
+        let slab = self.tier.reserve(size);
+        let mut state = self.state.lock();
+        match slab {
+            Ok(slab) => {
+                state.slabs.insert(slab, RangeAllocator::new(0..size.0));
+                Ok(())
+            }
+            Err(error) => {
+                state.reserved -= size;
+                Err(ResidencyError::SaveFailed(error))
+            }
+        }
+    }
+}
