@@ -25,7 +25,7 @@ pub enum Event<'a> {
         /// The same from step to step.
         name: &'a str,
         /// The storages that it reads on the managed device.
-        inputs: &'a [StorageKey],
+        inputs: &'a [StorageRef],
     },
     /// The op that last began has been issued.
     OpEnd {
@@ -34,8 +34,8 @@ pub enum Event<'a> {
     },
     /// This many bytes are about to be allocated: the last chance to make room for them.
     Allocating(Bytes),
-    /// This many bytes have become a leaf's gradient, and stop counting against the budget.
-    GradientKept(Bytes),
+    /// A storage has become a leaf's gradient, and stops counting against the budget.
+    GradientKept(StorageRef),
     /// A resident storage was saved for backward, perhaps not for the first time.
     Saved(StorageRef),
     /// A saved storage is needed. It is resident once the event has been handled, and the
