@@ -1,5 +1,7 @@
 //! What a planner decides: the actions around each op.
 
+use std::fmt;
+
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
@@ -23,6 +25,15 @@ pub enum Phase {
     Before,
     /// Once the op has been issued.
     After,
+}
+
+impl fmt::Display for Phase {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Before => "before",
+            Self::After => "after",
+        })
+    }
 }
 
 /// What an action does to its storage.
@@ -64,8 +75,14 @@ pub struct Action {
     pub storage: StorageId,
 }
 
+impl fmt::Display for Action {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?} {}", self.kind, self.storage)
+    }
+}
+
 /// The actions around one op, each list in the order in which it runs.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct OpActions {
     /// Run before the op.
     pub before: SmallVec<[Action; 2]>,

@@ -1,19 +1,23 @@
 //! One step as a planner sees it: ops in order, and the storages that they create and read.
 
+use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
-use crate::{Bytes, OpIdx, StorageId};
+use crate::{Bytes, OpIdx, StorageId, json};
 
 /// A block of device memory that one op creates.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Storage {
     /// Its size.
     pub bytes: Bytes,
     /// False for one that must stay on the device for its whole life.
+    #[serde(default = "json::yes", skip_serializing_if = "json::is_yes")]
     pub movable: bool,
     /// When the program can reach it, in order and without overlap.
+    #[serde(default, skip_serializing_if = "json::is_default")]
     pub held: SmallVec<[Hold; 2]>,
     /// The last op during which it exists, if that is later than its last read or hold.
+    #[serde(default, skip_serializing_if = "json::is_default")]
     pub freed_after: Option<OpIdx>,
 }
 
@@ -33,7 +37,7 @@ impl Storage {
 ///
 /// The storage must be resident from `first` through `last`. An earlier host copy is discarded
 /// as `first` starts, and no new one may start until after `last`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Hold {
     /// The first op of the range.
     pub first: OpIdx,
@@ -42,7 +46,7 @@ pub struct Hold {
 }
 
 /// One unit of compute.
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Op {
     /// For people: planners must not depend on it.
     pub name: String,
@@ -53,8 +57,10 @@ pub struct Op {
     /// Storages that it allocates.
     pub creates: SmallVec<[StorageId; 4]>,
     /// Device memory in use while it runs that belongs to no live storage of the trace.
+    #[serde(default, skip_serializing_if = "json::is_default")]
     pub scratch_bytes: Bytes,
     /// Whether it is safe to run again. `None` means that it is, if it comes before backward.
+    #[serde(default, skip_serializing_if = "json::is_default")]
     pub rerunnable: Option<bool>,
 }
 

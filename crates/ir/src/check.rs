@@ -1,0 +1,271 @@
+//! The checker: replays a schedule against its trace, and is the only source of [`Plan`]s.
+//!
+//! It keeps its own books, so that a mistake in a planner or in [`Trace`]'s profiles cannot hide.
+
+use crate::{
+    Action, ActionKind, Bytes, CheckError, Limits, Op, OpIdx, Phase, ResidencySchedule, StorageId,
+    Trace, Violation,
+};
+
+/// A schedule that is safe for the trace and the limits that it was checked against.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Plan {
+    schedule: ResidencySchedule,
+    device_profile: Vec<Bytes>,
+    host_bytes: Bytes,
+}
+
+impl Plan {
+    /// The actions to run.
+    pub fn schedule(&self) -> &ResidencySchedule {
+        &self.schedule
+    }
+
+    /// The most that is on the device during each op and the actions before it.
+    pub fn device_profile(&self) -> &[Bytes] {
+        &self.device_profile
+    }
+
+    /// The most that is ever on the device.
+    pub fn peak_bytes(&self) -> Bytes {
+        (self.device_profile.iter().copied().max()).unwrap_or_default()
+    }
+
+    /// The most that is ever in the host tier.
+    pub fn host_bytes(&self) -> Bytes {
+        self.host_bytes
+    }
+}
+
+/// Proves that a schedule loses no bytes, reads none that are absent, and keeps within `limits`.
+///
+/// An action whose effect already holds, such as loading a resident storage, does nothing.
+pub fn check(
+    trace: &Trace,
+    schedule: ResidencySchedule,
+    limits: &Limits,
+) -> Result<Plan, CheckError> {
+    if schedule.ops.len() != trace.ops().len() {
+        return Err(CheckError::OpCount {
+            schedule: schedule.ops.len(),
+            trace: trace.ops().len(),
+        });
+    }
+    let mut replay = Replay::new(trace, limits);
+    for (index, (op, actions)) in trace.ops().iter().zip(&schedule.ops).enumerate() {
+        let at = OpIdx::new(index);
+        (replay.apply_all(&actions.before, at, Phase::Before))
+            .and_then(|()| replay.run(op, at))
+            .and_then(|()| replay.apply_all(&actions.after, at, Phase::After))
+            .map_err(|violation| CheckError::Unsafe {
+                op: at,
+                name: op.name.clone(),
+                violation,
+            })?;
+    }
+    Ok(Plan {
+        schedule,
+        device_profile: replay.device_profile,
+        host_bytes: replay.host_peak,
+    })
+}
+
+/// Where a storage's valid bytes are.
+#[derive(Clone, Copy, PartialEq)]
+enum Place {
+    Uncreated,
+    Device,
+    Both,
+    Host,
+    Dropped,
+    Dead,
+}
+
+impl Place {
+    fn on_device(self) -> bool {
+        matches!(self, Self::Device | Self::Both)
+    }
+
+    fn on_host(self) -> bool {
+        matches!(self, Self::Host | Self::Both)
+    }
+}
+
+struct Replay<'a> {
+    trace: &'a Trace,
+    limits: &'a Limits,
+    holds_starting: Vec<Vec<StorageId>>,
+    deaths: Vec<Vec<StorageId>>,
+    places: Vec<Place>,
+    /// The last op of each storage's latest hold.
+    held_through: Vec<Option<OpIdx>>,
+    device: Bytes,
+    device_profile: Vec<Bytes>,
+    host: Bytes,
+    host_peak: Bytes,
+}
+
+impl<'a> Replay<'a> {
+    fn new(trace: &'a Trace, limits: &'a Limits) -> Self {
+        let (ops, storages) = (trace.ops().len(), trace.storages().len());
+        let mut holds_starting = vec![Vec::new(); ops];
+        let mut deaths = vec![Vec::new(); ops];
+        for (index, storage) in trace.storages().iter().enumerate() {
+            let id = StorageId::new(index);
+            deaths[trace.dies_after(id).index()].push(id);
+            for hold in &storage.held {
+                holds_starting[hold.first.index()].push(id);
+            }
+        }
+        Self {
+            trace,
+            limits,
+            holds_starting,
+            deaths,
+            places: vec![Place::Uncreated; storages],
+            held_through: vec![None; storages],
+            device: Bytes::ZERO,
+            device_profile: vec![Bytes::ZERO; ops],
+            host: Bytes::ZERO,
+            host_peak: Bytes::ZERO,
+        }
+    }
+
+    fn run(&mut self, op: &Op, at: OpIdx) -> Result<(), Violation> {
+        if let Some(storage) = self.first_absent(&op.reads) {
+            return Err(Violation::ReadsAbsent { storage });
+        }
+        for &storage in &op.creates {
+            self.move_to(storage, Place::Device);
+        }
+        for storage in std::mem::take(&mut self.holds_starting[at.index()]) {
+            if !self.places[storage.index()].on_device() {
+                return Err(Violation::HoldsAbsent { storage });
+            }
+            self.move_to(storage, Place::Device);
+            let held = &self.trace.storages()[storage.index()].held;
+            let hold = held[held.partition_point(|hold| hold.first < at)];
+            self.held_through[storage.index()] = Some(hold.last);
+        }
+        self.measure_device(at, op.scratch_bytes)?;
+        for storage in std::mem::take(&mut self.deaths[at.index()]) {
+            self.move_to(storage, Place::Dead);
+        }
+        Ok(())
+    }
+
+    fn apply_all(&mut self, actions: &[Action], at: OpIdx, phase: Phase) -> Result<(), Violation> {
+        actions.iter().try_for_each(|&action| {
+            self.admit(action, at, phase)?;
+            self.apply(action, at)
+        })
+    }
+
+    /// Refuses an action that may not touch its storage now, wherever the bytes are.
+    fn admit(&self, action: Action, at: OpIdx, phase: Phase) -> Result<(), Violation> {
+        let Action { kind, storage } = action;
+        if kind.phase() != phase {
+            return Err(Violation::WrongPhase { action });
+        }
+        match self.places.get(storage.index()) {
+            None => {
+                let storages = self.places.len();
+                return Err(Violation::UnknownStorage { action, storages });
+            }
+            Some(Place::Uncreated) => {
+                let created_by = self.trace.created_by(storage);
+                return Err(Violation::Uncreated { action, created_by });
+            }
+            Some(Place::Dead) => {
+                let died_after = self.trace.dies_after(storage);
+                return Err(Violation::Dead { action, died_after });
+            }
+            Some(_) => {}
+        }
+        if !self.trace.storages()[storage.index()].movable {
+            return Err(Violation::Unmovable { action });
+        }
+        if let Some(last) = self.held_through[storage.index()]
+            && at < last
+        {
+            return Err(Violation::Held { action, last });
+        }
+        let created_by = self.trace.created_by(storage);
+        if matches!(kind, ActionKind::Drop | ActionKind::Recompute)
+            && !self.trace.is_rerunnable(created_by)
+        {
+            return Err(Violation::NotRerunnable { action, created_by });
+        }
+        Ok(())
+    }
+
+    fn apply(&mut self, action: Action, at: OpIdx) -> Result<(), Violation> {
+        use ActionKind::{CopyD2H, CopyH2D, Drop, Recompute, ReleaseDevice, ReleaseHost};
+        let storage = action.storage;
+        let place = match (action.kind, self.places[storage.index()]) {
+            (CopyH2D | CopyD2H, Place::Dropped) => return Err(Violation::CopiesDropped { action }),
+            (ReleaseDevice, Place::Device) | (ReleaseHost, Place::Host) => {
+                return Err(Violation::LosesOnlyCopy { action });
+            }
+            (Recompute, Place::Dropped | Place::Host) => return self.rerun(storage, at),
+            (CopyH2D, Place::Host) | (CopyD2H, Place::Device) => Place::Both,
+            (ReleaseDevice | Drop, Place::Both) => Place::Host,
+            (ReleaseHost, Place::Both) => Place::Device,
+            (Drop, Place::Device) => Place::Dropped,
+            (_, unchanged) => unchanged,
+        };
+        self.move_to(storage, place);
+        match self.limits.host_cap {
+            Some(cap) if self.host > cap => Err(Violation::OverHostCap {
+                action,
+                needed: self.host,
+                cap,
+            }),
+            _ => Ok(()),
+        }
+    }
+
+    /// A rerun allocates all its outputs, and keeps the one asked for and any that were dropped.
+    fn rerun(&mut self, storage: StorageId, at: OpIdx) -> Result<(), Violation> {
+        let op = &self.trace.ops()[self.trace.created_by(storage).index()];
+        if let Some(input) = self.first_absent(&op.reads) {
+            return Err(Violation::RerunInputAbsent { storage, input });
+        }
+        let outputs: Bytes = op.creates.iter().map(|&id| self.trace.bytes(id)).sum();
+        self.measure_device(at, outputs + op.scratch_bytes)?;
+        for &output in &op.creates {
+            match self.places[output.index()] {
+                Place::Dropped => self.move_to(output, Place::Device),
+                Place::Host if output == storage => self.move_to(output, Place::Both),
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+
+    fn first_absent(&self, storages: &[StorageId]) -> Option<StorageId> {
+        (storages.iter().copied()).find(|id| !self.places[id.index()].on_device())
+    }
+
+    fn move_to(&mut self, storage: StorageId, to: Place) {
+        let from = std::mem::replace(&mut self.places[storage.index()], to);
+        let share = |present| match present {
+            true => self.trace.bytes(storage),
+            false => Bytes::ZERO,
+        };
+        self.device = self.device + share(to.on_device()) - share(from.on_device());
+        self.host = self.host + share(to.on_host()) - share(from.on_host());
+        self.host_peak = self.host_peak.max(self.host);
+    }
+
+    /// Nothing is freed between a load and the next op or rerun, so those see every peak.
+    fn measure_device(&mut self, at: OpIdx, transient: Bytes) -> Result<(), Violation> {
+        let (needed, budget) = (self.device + transient, self.limits.budget);
+        if needed > budget {
+            return Err(Violation::OverBudget { needed, budget });
+        }
+        let peak = &mut self.device_profile[at.index()];
+        *peak = needed.max(*peak);
+        Ok(())
+    }
+}
