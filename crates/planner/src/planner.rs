@@ -1,0 +1,63 @@
+//! The seam for planners, and the built-in ones by name.
+
+use std::sync::Arc;
+
+use ebbtide_ir::{Limits, Plan, ResidencySchedule, Trace, check};
+
+use crate::{GreedyResidencyPlanner, OverlapPlanner, PlanError, UnknownPlanner};
+
+/// Decides what leaves the device, and when.
+pub trait Planner: Send + Sync {
+    /// Proposes a schedule. [`plan`] checks it, so a mistake here is an error, never lost data.
+    fn build(&self, trace: &Trace, limits: &Limits) -> Result<ResidencySchedule, PlanError>;
+}
+
+/// Builds a schedule and checks it. Limits that no planner could meet are refused first.
+pub fn plan(planner: &dyn Planner, trace: &Trace, limits: &Limits) -> Result<Plan, PlanError> {
+    require_feasible(trace, limits)?;
+    Ok(check(trace, planner.build(trace, limits)?, limits)?)
+}
+
+pub(crate) fn require_feasible(trace: &Trace, limits: &Limits) -> Result<(), PlanError> {
+    let speed = limits.link_bytes_per_second;
+    if speed.is_nan() || speed <= 0.0 {
+        return Err(PlanError::BadLinkSpeed(speed));
+    }
+    match trace.floor() {
+        Some(floor) if floor.bytes > limits.budget => Err(PlanError::BudgetBelowFloor {
+            op: floor.op,
+            name: trace.ops()[floor.op.index()].name.clone(),
+            floor: floor.bytes,
+            budget: limits.budget,
+        }),
+        _ => Ok(()),
+    }
+}
+
+/// The name of the planner to use when the user names none.
+pub const DEFAULT_PLANNER: &str = "overlap";
+
+type Constructor = fn() -> Arc<dyn Planner>;
+
+const BUILT_IN: [(&str, Constructor); 2] = [
+    ("greedy", || Arc::new(GreedyResidencyPlanner)),
+    ("overlap", || Arc::new(OverlapPlanner)),
+];
+
+/// The names that [`planner_by_name`] knows.
+pub fn planner_names() -> impl Iterator<Item = &'static str> {
+    BUILT_IN.iter().map(|&(name, _)| name)
+}
+
+/// A built-in planner.
+pub fn planner_by_name(name: &str) -> Result<Arc<dyn Planner>, UnknownPlanner> {
+    match BUILT_IN.iter().find(|&&(known, _)| known == name) {
+        Some((_, construct)) => Ok(construct()),
+        None => Err(UnknownPlanner { name: name.into() }),
+    }
+}
+
+/// The planner named [`DEFAULT_PLANNER`].
+pub fn default_planner() -> Arc<dyn Planner> {
+    planner_by_name(DEFAULT_PLANNER).expect("the default planner is built in")
+}

@@ -1,0 +1,175 @@
+//! Predicts how long a plan takes, by the rules that the executor follows.
+
+use ebbtide_ir::{Action, ActionKind, Bytes, Limits, Plan, ResidencySchedule, StorageId, Trace};
+
+/// What a simulated step cost.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Simulation {
+    /// From the first op's start until every op and copy has ended.
+    pub step_seconds: f64,
+    /// The part of that which compute spent waiting for copies.
+    pub stall_seconds: f64,
+    /// Bytes copied to the host tier.
+    pub offloaded_bytes: Bytes,
+    /// Bytes copied back.
+    pub loaded_bytes: Bytes,
+}
+
+/// Runs a plan on a model of one compute stream and a first-in-first-out queue each way.
+///
+/// Actions run in list order between ops. `ReleaseDevice` waits for the storage's copies, and an
+/// op waits for the loads of what it reads or starts to hold. Copies have no latency.
+///
+/// # Panics
+///
+/// May panic if the plan was checked against another trace.
+pub fn simulate(trace: &Trace, plan: &Plan, limits: &Limits) -> Simulation {
+    Simulator::new(trace, limits).run(plan.schedule())
+}
+
+/// One direction of the link.
+#[derive(Clone, Copy)]
+pub(crate) struct Queue {
+    bytes_per_second: f64,
+    pub idle_at: f64,
+    moved: Bytes,
+}
+
+impl Queue {
+    pub fn new(limits: &Limits) -> Self {
+        Self {
+            bytes_per_second: limits.link_bytes_per_second,
+            idle_at: 0.0,
+            moved: Bytes::ZERO,
+        }
+    }
+
+    /// Adds a copy that may start at `now`, and returns when it ends.
+    pub fn push(&mut self, now: f64, bytes: Bytes) -> f64 {
+        self.idle_at = self.idle_at.max(now) + bytes.0 as f64 / self.bytes_per_second;
+        self.moved = Bytes(self.moved.0.saturating_add(bytes.0));
+        self.idle_at
+    }
+}
+
+/// Times any number of safe schedules for one trace.
+pub(crate) struct Simulator<'a> {
+    trace: &'a Trace,
+    link: Queue,
+    holds_starting: Vec<Vec<StorageId>>,
+}
+
+impl<'a> Simulator<'a> {
+    pub fn new(trace: &'a Trace, limits: &Limits) -> Self {
+        let mut holds_starting = vec![Vec::new(); trace.ops().len()];
+        for (index, storage) in trace.storages().iter().enumerate() {
+            for hold in &storage.held {
+                holds_starting[hold.first.index()].push(StorageId::new(index));
+            }
+        }
+        Self {
+            trace,
+            link: Queue::new(limits),
+            holds_starting,
+        }
+    }
+
+    pub fn run(&self, schedule: &ResidencySchedule) -> Simulation {
+        let mut step = Step {
+            trace: self.trace,
+            now: 0.0,
+            stalled: 0.0,
+            saves: self.link,
+            loads: self.link,
+            copies: vec![Copies::DEVICE_ONLY; self.trace.storages().len()],
+        };
+        let ops = self.trace.ops().iter().zip(&self.holds_starting);
+        for ((op, holds), actions) in ops.zip(&schedule.ops) {
+            actions.before.iter().for_each(|&action| step.apply(action));
+            step.wait_for(&op.reads);
+            step.wait_for(holds);
+            for storage in holds {
+                step.copies[storage.index()].host = None;
+            }
+            step.now += op.seconds;
+            actions.after.iter().for_each(|&action| step.apply(action));
+        }
+        step.wait_until(step.saves.idle_at.max(step.loads.idle_at));
+        Simulation {
+            step_seconds: step.now,
+            stall_seconds: step.stalled,
+            offloaded_bytes: step.saves.moved,
+            loaded_bytes: step.loads.moved,
+        }
+    }
+}
+
+/// When each of a storage's copies is complete, if it exists.
+#[derive(Clone, Copy)]
+struct Copies {
+    device: Option<f64>,
+    host: Option<f64>,
+}
+
+impl Copies {
+    const DEVICE_ONLY: Self = Self {
+        device: Some(0.0),
+        host: None,
+    };
+}
+
+struct Step<'a> {
+    trace: &'a Trace,
+    now: f64,
+    stalled: f64,
+    saves: Queue,
+    loads: Queue,
+    copies: Vec<Copies>,
+}
+
+impl Step<'_> {
+    fn apply(&mut self, Action { kind, storage }: Action) {
+        let bytes = self.trace.bytes(storage);
+        let copies = &mut self.copies[storage.index()];
+        match (kind, copies.device, copies.host) {
+            (ActionKind::CopyD2H, Some(ready), None) => {
+                copies.host = Some(self.saves.push(self.now.max(ready), bytes));
+            }
+            (ActionKind::CopyH2D, None, Some(ready)) => {
+                copies.device = Some(self.loads.push(self.now.max(ready), bytes));
+            }
+            (ActionKind::ReleaseDevice | ActionKind::Drop, Some(loaded), saved) => {
+                copies.device = None;
+                self.wait_until(loaded.max(saved.unwrap_or(0.0)));
+            }
+            (ActionKind::ReleaseHost, ..) => copies.host = None,
+            (ActionKind::Recompute, None, _) => self.rerun(storage),
+            _ => {}
+        }
+    }
+
+    fn rerun(&mut self, storage: StorageId) {
+        let op = &self.trace.ops()[self.trace.created_by(storage).index()];
+        self.wait_for(&op.reads);
+        self.now += op.seconds;
+        for &output in &op.creates {
+            let copies = &mut self.copies[output.index()];
+            if output == storage || copies.host.is_none() {
+                copies.device.get_or_insert(self.now);
+            }
+        }
+    }
+
+    fn wait_for(&mut self, storages: &[StorageId]) {
+        for storage in storages {
+            self.wait_until(self.copies[storage.index()].device.unwrap_or(0.0));
+        }
+    }
+
+    fn wait_until(&mut self, time: f64) {
+        if time > self.now {
+            self.stalled += time - self.now;
+            self.now = time;
+        }
+    }
+}

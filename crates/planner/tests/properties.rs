@@ -1,0 +1,96 @@
+//! What every built-in planner promises, on seeded random traces.
+
+use ebbtide_ir::testing::{arb_trace, config};
+use ebbtide_ir::{ActionKind, Bytes, Limits, Plan, Trace, check};
+use ebbtide_planner::{
+    GreedyResidencyPlanner, OverlapPlanner, PlanError, offload_bound, plan, planner_by_name,
+    planner_names, simulate,
+};
+use proptest::prelude::*;
+
+/// A trace, a budget between its floor and its peak, and a link from slow to fast.
+fn arb_problem() -> impl Strategy<Value = (Trace, Limits)> {
+    let percent = prop_oneof![1 => Just(0), 4 => 0..100u64];
+    (arb_trace(), percent, 5.0..8.0_f64).prop_map(|(trace, percent, speed)| {
+        let (floor, peak) = (trace.floor().unwrap().bytes, trace.unmanaged_peak());
+        let limits = Limits {
+            budget: floor + Bytes((peak - floor).0 * percent / 100),
+            host_cap: None,
+            link_bytes_per_second: 10.0_f64.powf(speed),
+        };
+        (trace, limits)
+    })
+}
+
+fn plan_with(name: &str, trace: &Trace, limits: &Limits) -> Result<Plan, PlanError> {
+    plan(&*planner_by_name(name).unwrap(), trace, limits)
+}
+
+proptest! {
+    #![proptest_config(config(1000))]
+
+    #[test]
+    fn any_budget_from_the_floor_up_is_met_no_faster_than_the_bound((trace, limits) in arb_problem()) {
+        let bound = offload_bound(&trace, &limits);
+        prop_assert!(bound >= trace.unmanaged_seconds());
+        for name in planner_names() {
+            let run = simulate(&trace, &plan_with(name, &trace, &limits)?, &limits);
+            prop_assert!(bound <= run.step_seconds + 1e-12, "{name}: {bound} > {run:?}");
+            let computing = run.step_seconds - run.stall_seconds;
+            prop_assert!((computing - trace.unmanaged_seconds()).abs() < 1e-12);
+        }
+    }
+
+    #[test]
+    fn nothing_moves_when_the_step_fits((trace, limits) in arb_problem()) {
+        let limits = Limits { budget: trace.unmanaged_peak(), host_cap: Some(Bytes::ZERO), ..limits };
+        for name in planner_names() {
+            prop_assert!(plan_with(name, &trace, &limits)?.schedule().is_empty());
+        }
+    }
+
+    #[test]
+    fn a_host_cap_is_met_or_refused_with_one_that_works(
+        (trace, limits) in arb_problem(),
+        percent in 80..200u64,
+    ) {
+        let excess = trace.unmanaged_peak() - limits.budget;
+        let limits = Limits { host_cap: Some(Bytes(excess.0 * percent / 100)), ..limits };
+        for name in planner_names() {
+            match plan_with(name, &trace, &limits) {
+                Err(PlanError::HostCapTooSmall { cap, needed }) => {
+                    prop_assert!(needed > cap);
+                    plan_with(name, &trace, &Limits { host_cap: Some(needed), ..limits })?;
+                }
+                other => drop(other?),
+            }
+        }
+    }
+
+    #[test]
+    fn overlap_is_never_slower_than_greedy(
+        (trace, limits) in arb_problem(),
+        host_cap in prop::option::of((0..30_000u64).prop_map(Bytes)),
+    ) {
+        let limits = Limits { host_cap, ..limits };
+        if let Ok(greedy) = plan(&GreedyResidencyPlanner, &trace, &limits) {
+            let overlap = plan(&OverlapPlanner, &trace, &limits)?;
+            let seconds = |plan| simulate(&trace, plan, &limits).step_seconds;
+            prop_assert!(seconds(&overlap) <= seconds(&greedy) + 1e-9);
+        }
+    }
+
+    #[test]
+    fn overlap_moves_no_storage_that_could_have_stayed((trace, limits) in arb_problem()) {
+        let plan = plan(&OverlapPlanner, &trace, &limits)?;
+        let actions = plan.schedule().ops.iter().flat_map(|op| &op.after);
+        for save in actions.filter(|action| action.kind == ActionKind::CopyD2H) {
+            let mut without = plan.schedule().clone();
+            for op in &mut without.ops {
+                op.before.retain(|action| action.storage != save.storage);
+                op.after.retain(|action| action.storage != save.storage);
+            }
+            prop_assert!(check(&trace, without, &limits).is_err(), "{save} is needless:\n{plan}");
+        }
+    }
+}
