@@ -1,0 +1,38 @@
+//! `cargo xtask ci`
+
+use anyhow::Result;
+use xshell::cmd;
+
+use crate::workspace::{WITH_TCH, Workspace, announce};
+use crate::{setup, test};
+
+pub fn run(workspace: &Workspace) -> Result<()> {
+    let sh = &workspace.sh;
+    setup::python_packages(workspace, &["ruff", "mypy"])?;
+    announce("Formatting and ruff");
+    cmd!(sh, "cargo fmt --all --check").run()?;
+    cmd!(sh, "ruff format --check").run()?;
+    cmd!(sh, "ruff check").run()?;
+
+    setup::libtorch(workspace)?;
+    announce("Types and clippy");
+    cmd!(sh, "mypy python/ebbtide").run()?;
+    let the_rest = ["--package=ebbtide-python", "--package=xtask"];
+    for packages in [&WITH_TCH[..], &the_rest] {
+        let strictly = [
+            "--all-targets",
+            "--all-features",
+            "--locked",
+            "--",
+            "--deny=warnings",
+        ];
+        workspace
+            .cargo()
+            .arg("clippy")
+            .args(packages)
+            .args(strictly)
+            .run()?;
+    }
+
+    test::run(workspace)
+}

@@ -1,0 +1,74 @@
+//! `cargo xtask`: the project's chores. Each one sets up whatever it needs.
+
+mod bench;
+mod ci;
+mod demo;
+mod gpu_bundle;
+mod gpu_test;
+mod setup;
+mod snapshots;
+mod test;
+mod workspace;
+
+use std::ffi::OsString;
+use std::process::ExitCode;
+
+use clap::{Args, Parser};
+
+use crate::workspace::Workspace;
+
+/// Runs ebbtide's chores. Each one first installs what it needs, under target/.
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask")]
+enum Job {
+    /// Train a small transformer in Rust, plain and under a budget
+    Demo(Forwarded),
+    /// Run the Rust tests, doctests, snapshots and Python tests
+    Test,
+    /// Run every lint, then the tests
+    Ci,
+    /// Rewrite the snapshots to match the code
+    Snapshots,
+    /// Measure every workload against its target, or the one named
+    Bench(Forwarded),
+    /// Run the GPU tests and benchmark; fails when there is no GPU
+    GpuTest(Forwarded),
+    /// Pack the GPU tests for a machine with no Rust and no network
+    GpuBundle,
+    /// Install torch and the Python package into target/venv, and nothing more
+    Setup,
+}
+
+#[derive(Args)]
+#[command(disable_help_flag = true)]
+struct Forwarded {
+    /// Passed on to the program that does the job, `--help` included
+    #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+    args: Vec<OsString>,
+}
+
+impl Job {
+    fn run(self) -> anyhow::Result<()> {
+        let workspace = &Workspace::open()?;
+        match self {
+            Self::Demo(Forwarded { args }) => demo::run(workspace, &args),
+            Self::Test => test::run(workspace),
+            Self::Ci => ci::run(workspace),
+            Self::Snapshots => snapshots::run(workspace),
+            Self::Bench(Forwarded { args }) => bench::run(workspace, &args),
+            Self::GpuTest(Forwarded { args }) => gpu_test::run(workspace, &args),
+            Self::GpuBundle => gpu_bundle::run(workspace).map(drop),
+            Self::Setup => setup::run(workspace),
+        }
+    }
+}
+
+fn main() -> ExitCode {
+    match Job::parse().run() {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}

@@ -1,0 +1,37 @@
+//! `cargo xtask test`
+
+use anyhow::Result;
+use xshell::cmd;
+
+use crate::setup;
+use crate::workspace::{WITH_TCH, Workspace, announce};
+
+const NEXTEST_VERSION: &str = "0.9.143";
+
+pub fn run(workspace: &Workspace) -> Result<()> {
+    setup::libtorch(workspace)?;
+    setup::python_packages(workspace, &["pytest", "psutil", "transformers"])?;
+    setup::cargo_tool(workspace, "nextest", NEXTEST_VERSION)?;
+    // A snapshot that differs is a failure, whatever the caller's environment says.
+    let _strict = [
+        workspace.sh.push_env("INSTA_UPDATE", "no"),
+        workspace.sh.push_env("INSTA_FORCE_PASS", "0"),
+    ];
+
+    announce("Rust tests and snapshots (the first time, tch's C++ takes a few minutes)");
+    workspace
+        .cargo()
+        .args(["nextest", "run"])
+        .args(WITH_TCH)
+        .run()?;
+    announce("Doctests");
+    workspace
+        .cargo()
+        .args(["test", "--doc"])
+        .args(WITH_TCH)
+        .run()?;
+
+    setup::extension(workspace)?;
+    announce("Python tests");
+    Ok(cmd!(workspace.sh, "python -m pytest tests").run()?)
+}
