@@ -1,0 +1,6 @@
+//! Names the library as the driver is named, so that once loaded it answers for `libcuda.so`.
+
+fn main() {
+    println!("cargo::rustc-link-arg=-Wl,-soname,libcuda.so");
+    println!("cargo::rerun-if-changed=build.rs");
+}
