@@ -1,0 +1,70 @@
+//! The command line, validated.
+
+use std::path::PathBuf;
+
+use clap::builder::PossibleValuesParser;
+use clap::{Args, Parser};
+use ebbtide_ir::{Bytes, Limits};
+use ebbtide_planner::{DEFAULT_PLANNER, planner_names};
+
+/// Train under a memory budget by offloading activations.
+#[derive(Parser)]
+#[command(name = "ebbtide", bin_name = "ebbtide", version)]
+pub(crate) enum Command {
+    /// Plan a saved trace for a budget, and simulate the step
+    Plan(PlanArgs),
+}
+
+// Numbers allow a leading hyphen so that `-5` is refused as a value, not as an unknown flag.
+#[derive(Args)]
+pub(crate) struct PlanArgs {
+    /// A .json or .json.gz file, as `session.save_trace` writes
+    pub trace: PathBuf,
+
+    /// The most that may be on the device, in MiB
+    #[arg(long, value_name = "N", value_parser = mebibytes, allow_hyphen_values = true)]
+    budget_mb: Bytes,
+
+    /// The link's speed each way, in gigabytes (10^9 bytes) a second
+    #[arg(long, value_name = "X", value_parser = speed, allow_hyphen_values = true)]
+    #[arg(default_value_t = 50.0)]
+    link_gbps: f64,
+
+    /// The most that may be in the host tier, in MiB [default: no cap]
+    #[arg(long, value_name = "N", value_parser = mebibytes, allow_hyphen_values = true)]
+    host_mb: Option<Bytes>,
+
+    /// The planner to use
+    #[arg(long, value_name = "NAME", default_value = DEFAULT_PLANNER)]
+    #[arg(value_parser = PossibleValuesParser::new(planner_names()))]
+    pub planner: String,
+
+    /// Print the figures as JSON
+    #[arg(long)]
+    pub json: bool,
+
+    /// Save the schedule, as .json or .json.gz
+    #[arg(short, long, value_name = "SCHEDULE.json")]
+    pub output: Option<PathBuf>,
+}
+
+impl PlanArgs {
+    pub fn limits(&self) -> Limits {
+        Limits {
+            budget: self.budget_mb,
+            host_cap: self.host_mb,
+            link_bytes_per_second: self.link_gbps * 1e9,
+        }
+    }
+}
+
+fn mebibytes(text: &str) -> Result<Bytes, &'static str> {
+    (text.parse().ok().and_then(Bytes::from_mib))
+        .ok_or("give a finite number of MiB that is not negative, such as 4096")
+}
+
+fn speed(text: &str) -> Result<f64, &'static str> {
+    (text.parse().ok())
+        .filter(|gbps: &f64| gbps.is_finite() && *gbps > 0.0)
+        .ok_or("give a finite number of GB/s above zero, such as 25")
+}
