@@ -229,6 +229,21 @@ fn removing_any_wait_corrupts_bytes() {
     }
 }
 
+/// No bytes depend on this wait, but an allocator may unmap a block once its owner is past the free.
+#[test]
+fn the_owner_waits_even_for_an_abandoned_save() {
+    let mut trainer = Trainer::new(Schedule::Early(Compute), 1);
+    let activation = trainer.produce();
+    trainer.start_saving(activation);
+    trainer.drop_host_copy(activation);
+    let output = trainer.device.read(activation.key);
+
+    let gpu = trainer.driver.compute();
+    assert_eq!(gpu.peek(output, 1), [0], "it ran ahead of the save");
+    trainer.manager.sync_all_transfers();
+    assert_eq!(gpu.peek(output, 1), [activation.byte]);
+}
+
 #[test]
 fn random_moves_keep_their_bytes_under_every_schedule() {
     const LIVE: usize = 4;
