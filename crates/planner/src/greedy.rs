@@ -44,6 +44,6 @@ pub(crate) fn schedule(trace: &Trace, gaps: &[Gap], limits: &Limits) -> Option<R
     if !device.is_within_capacity() {
         return None;
     }
-    let saves = host::place_saves(host::empty_tier(trace, limits), &evictions)?;
+    let saves = host::place_saves(trace, limits, &evictions)?;
     Some(to_schedule(trace.ops().len(), &saves, &evictions))
 }

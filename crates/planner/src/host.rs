@@ -26,7 +26,12 @@ pub(crate) fn empty_tier(trace: &Trace, limits: &Limits) -> Occupancy {
 ///
 /// Each eviction first gets the briefest host copy that will do. Spare room then goes to keeping
 /// a copy for its storage's next eviction, and after that to starting saves early.
-pub(crate) fn place_saves(mut tier: Occupancy, evictions: &[Eviction]) -> Option<Vec<Save>> {
+pub(crate) fn place_saves(
+    trace: &Trace,
+    limits: &Limits,
+    evictions: &[Eviction],
+) -> Option<Vec<Save>> {
+    let mut tier = empty_tier(trace, limits);
     for Eviction { gap, away } in evictions {
         tier.take(gap.host_ops(away.start), gap.bytes);
     }

@@ -3,10 +3,10 @@
 mod timing;
 mod victims;
 
-use ebbtide_ir::{Limits, ResidencySchedule, Trace};
+use ebbtide_ir::{Bytes, Limits, ResidencySchedule, Trace};
 
 use self::timing::{LoadOrder, SaveOrder};
-use self::victims::{Preference, Reprieve};
+use self::victims::Preference;
 use crate::eviction::to_schedule;
 use crate::gap::{Gap, find_gaps};
 use crate::planner::require_feasible;
@@ -34,36 +34,30 @@ impl Planner for OverlapPlanner {
 
 /// `None` if the host cap is in the way of every candidate.
 fn fastest(trace: &Trace, gaps: &[Gap], limits: &Limits) -> Option<ResidencySchedule> {
-    let simulator = Simulator::new(trace, limits);
+    let simulator = Simulator::new(trace);
     let mut best = None;
     let mut consider = |schedule| {
-        let run = simulator.run(&schedule);
-        // Rounded, so that floating-point noise never outweighs moving fewer bytes.
-        let nanoseconds = (run.step_seconds * 1e9).round();
-        let cost = (nanoseconds, run.offloaded_bytes, run.loaded_bytes);
+        let cost = Cost::of(&schedule, &simulator, limits);
         if best.as_ref().is_none_or(|(lowest, _)| cost < *lowest) {
             best = Some((cost, schedule));
         }
     };
 
-    let (tier, uncapped) = (host::empty_tier(trace, limits), host::uncapped(limits));
+    let uncapped = host::uncapped(limits);
     for preference in Preference::ALL {
         // Victims that overflow the cap may still fit once they are trimmed.
         let choose = |limits| victims::choose(trace, gaps, limits, preference);
         let Some(victims) = choose(limits).or_else(|| choose(&uncapped)) else {
             continue;
         };
-        for reprieve in Reprieve::ALL {
-            let victims = victims.trimmed(reprieve);
-            let Some(saves) = host::place_saves(tier.clone(), &victims.evictions) else {
-                continue;
-            };
-            for load_order in LoadOrder::ALL {
-                let evictions = timing::prefetch(&victims, load_order);
-                for save_order in SaveOrder::ALL {
-                    let saves = timing::queue_saves(trace, limits, &saves, save_order);
-                    consider(to_schedule(trace.ops().len(), &saves, &evictions));
-                }
+        let Some(saves) = host::place_saves(trace, limits, &victims.evictions) else {
+            continue;
+        };
+        let queues = SaveOrder::ALL.map(|order| timing::queue_saves(trace, limits, &saves, order));
+        for order in LoadOrder::ALL {
+            let evictions = timing::prefetch(&victims, order);
+            for saves in &queues {
+                consider(to_schedule(trace.ops().len(), saves, &evictions));
             }
         }
     }
@@ -71,4 +65,25 @@ fn fastest(trace: &Trace, gaps: &[Gap], limits: &Limits) -> Option<ResidencySche
         consider(schedule);
     }
     best.map(|(_, schedule)| schedule)
+}
+
+/// Compared field by field. Times are whole nanoseconds, so that rounding noise decides nothing.
+#[derive(PartialEq, PartialOrd)]
+struct Cost {
+    time: f64,
+    /// Often several candidates hide every copy. This favours the one with the most to spare.
+    time_on_a_slower_link: f64,
+    offloaded: Bytes,
+}
+
+impl Cost {
+    fn of(schedule: &ResidencySchedule, simulator: &Simulator, limits: &Limits) -> Self {
+        let speed = limits.link_bytes_per_second;
+        let [run, slower] = [speed, speed / 2.0].map(|speed| simulator.run(schedule, speed));
+        Self {
+            time: (run.step_seconds * 1e9).round(),
+            time_on_a_slower_link: (slower.step_seconds * 1e9).round(),
+            offloaded: run.offloaded_bytes,
+        }
+    }
 }

@@ -24,11 +24,10 @@ pub struct Simulation {
 ///
 /// May panic if the plan was checked against another trace.
 pub fn simulate(trace: &Trace, plan: &Plan, limits: &Limits) -> Simulation {
-    Simulator::new(trace, limits).run(plan.schedule())
+    Simulator::new(trace).run(plan.schedule(), limits.link_bytes_per_second)
 }
 
 /// One direction of the link.
-#[derive(Clone, Copy)]
 pub(crate) struct Queue {
     bytes_per_second: f64,
     pub idle_at: f64,
@@ -36,9 +35,9 @@ pub(crate) struct Queue {
 }
 
 impl Queue {
-    pub fn new(limits: &Limits) -> Self {
+    pub fn new(bytes_per_second: f64) -> Self {
         Self {
-            bytes_per_second: limits.link_bytes_per_second,
+            bytes_per_second,
             idle_at: 0.0,
             moved: Bytes::ZERO,
         }
@@ -55,12 +54,11 @@ impl Queue {
 /// Times any number of safe schedules for one trace.
 pub(crate) struct Simulator<'a> {
     trace: &'a Trace,
-    link: Queue,
     holds_starting: Vec<Vec<StorageId>>,
 }
 
 impl<'a> Simulator<'a> {
-    pub fn new(trace: &'a Trace, limits: &Limits) -> Self {
+    pub fn new(trace: &'a Trace) -> Self {
         let mut holds_starting = vec![Vec::new(); trace.ops().len()];
         for (index, storage) in trace.storages().iter().enumerate() {
             for hold in &storage.held {
@@ -69,18 +67,17 @@ impl<'a> Simulator<'a> {
         }
         Self {
             trace,
-            link: Queue::new(limits),
             holds_starting,
         }
     }
 
-    pub fn run(&self, schedule: &ResidencySchedule) -> Simulation {
+    pub fn run(&self, schedule: &ResidencySchedule, bytes_per_second: f64) -> Simulation {
         let mut step = Step {
             trace: self.trace,
             now: 0.0,
             stalled: 0.0,
-            saves: self.link,
-            loads: self.link,
+            saves: Queue::new(bytes_per_second),
+            loads: Queue::new(bytes_per_second),
             copies: vec![Copies::DEVICE_ONLY; self.trace.storages().len()],
         };
         let ops = self.trace.ops().iter().zip(&self.holds_starting);

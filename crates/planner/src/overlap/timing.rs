@@ -81,7 +81,7 @@ fn keep_link_busy(trace: &Trace, limits: &Limits, by_deadline: &[Save]) -> Vec<S
     let mut upcoming: Vec<_> = by_deadline.iter().enumerate().collect();
     upcoming.sort_by_key(|(_, save)| Reverse(save.start));
     let mut ready = BinaryHeap::new();
-    let (mut now, mut link) = (0.0_f64, Queue::new(limits));
+    let (mut now, mut link) = (0.0_f64, Queue::new(limits.link_bytes_per_second));
     let mut ends_due = vec![0.0_f64; trace.ops().len()];
     let mut ordered = Vec::with_capacity(by_deadline.len());
 

@@ -44,17 +44,6 @@ impl Preference {
     }
 }
 
-/// Which victims get the first chance to stay, when a later one freed more than was needed.
-#[derive(Clone, Copy, Debug)]
-pub(super) enum Reprieve {
-    LastChosen,
-    Largest,
-}
-
-impl Reprieve {
-    pub const ALL: [Self; 2] = [Self::LastChosen, Self::Largest];
-}
-
 /// Evictions that keep every op within the budget, each lasting to the end of its gap.
 #[derive(Clone)]
 pub(super) struct Victims<'a> {
@@ -103,20 +92,19 @@ pub(super) fn choose<'a>(
         *used -= absent;
     }
     let device = Occupancy::new(&used, limits.budget);
-    Some(Victims { evictions, device })
+    Some(Victims { evictions, device }.trimmed())
 }
 
 impl Victims<'_> {
     /// Cancels the evictions that others made needless, then starts the rest as late as it can.
-    pub fn trimmed(&self, reprieve: Reprieve) -> Self {
+    fn trimmed(self) -> Self {
         let Self {
             mut evictions,
             mut device,
-        } = self.clone();
+        } = self;
+        // Keeping the largest saves the most traffic; among equals, the last chosen is the worst.
         evictions.reverse();
-        if let Reprieve::Largest = reprieve {
-            evictions.sort_by_key(|eviction| Reverse(eviction.gap.bytes));
-        }
+        evictions.sort_by_key(|eviction| Reverse(eviction.gap.bytes));
         evictions.retain(|Eviction { gap, away }| !device.try_take(away.clone(), gap.bytes));
         for Eviction { gap, away } in &mut evictions {
             let wanted = (device.first_full(away.clone(), gap.bytes))

@@ -1,0 +1,226 @@
+//! What the planners do and why, on traces small enough to read. See `Trace::from_str`.
+//!
+//! Unless a trace says otherwise, an op takes a second, and so does copying a storage.
+
+use ebbtide_ir::{Bytes, Limits, ResidencySchedule, Trace};
+use ebbtide_planner::{
+    GreedyResidencyPlanner, OverlapPlanner, PlanError, Planner, default_planner, offload_bound,
+    plan, planner_by_name, simulate,
+};
+use insta::assert_snapshot;
+
+fn budget(mib: u64) -> Limits {
+    Limits {
+        budget: Bytes::mib(mib),
+        host_cap: None,
+        link_bytes_per_second: Bytes::mib(4).0 as f64,
+    }
+}
+
+fn capped(mib: u64, host_mib: u64) -> Limits {
+    Limits {
+        host_cap: Some(Bytes::mib(host_mib)),
+        ..budget(mib)
+    }
+}
+
+fn explain(planner: &dyn Planner, trace: &str, limits: Limits) -> String {
+    let trace = trace.parse().unwrap();
+    match plan(planner, &trace, &limits) {
+        Ok(plan) => {
+            let run = simulate(&trace, &plan, &limits);
+            let (step, stall) = (run.step_seconds, run.stall_seconds);
+            let bound = offload_bound(&trace, &limits);
+            format!("{plan}simulated: {step} s with {stall} s of stalls; bound: {bound} s")
+        }
+        Err(error) => error.to_string(),
+    }
+}
+
+const CHAIN: &str = "+s0; +s1; +s2; +s3 | s3; s2; s1; s0";
+
+#[test]
+fn greedy_waits_for_every_copy() {
+    assert_snapshot!(explain(&GreedyResidencyPlanner, CHAIN, budget(12)), @"
+    op   before      on device  after
+    op0                  4 MiB  CopyD2H s0, ReleaseDevice s0
+    op1                  4 MiB
+    op2                  8 MiB
+    op3                 12 MiB
+    op4                 12 MiB
+    op5                  8 MiB
+    op6                  4 MiB
+    op7  CopyH2D s0      4 MiB
+    simulated: 10 s with 2 s of stalls; bound: 8 s
+    ");
+}
+
+#[test]
+fn overlap_saves_early_releases_late_and_loads_early() {
+    assert_snapshot!(explain(&OverlapPlanner, CHAIN, budget(12)), @"
+    op   before      on device  after
+    op0                  4 MiB  CopyD2H s0
+    op1                  8 MiB
+    op2                 12 MiB  ReleaseDevice s0
+    op3                 12 MiB
+    op4                 12 MiB
+    op5  CopyH2D s0     12 MiB
+    op6                  8 MiB
+    op7                  4 MiB
+    simulated: 8 s with 0 s of stalls; bound: 8 s
+    ");
+}
+
+#[test]
+fn a_small_victim_stays_when_a_large_one_must_go_anyway() {
+    let trace = "+s0:1; +s1:8; ; ; ~8 | ; ; s1; s0";
+    assert_snapshot!(explain(&OverlapPlanner, trace, budget(9)), @"
+    op   before      on device  after
+    op0                  1 MiB
+    op1                  9 MiB  CopyD2H s1
+    op2                  9 MiB
+    op3                  9 MiB  ReleaseDevice s1
+    op4                  9 MiB
+    op5  CopyH2D s1      9 MiB
+    op6                  9 MiB
+    op7                  9 MiB
+    op8                  1 MiB
+    simulated: 9 s with 0 s of stalls; bound: 9 s
+    ");
+}
+
+#[test]
+fn the_victim_is_the_one_whose_copies_can_hide() {
+    // s1 is needed last, but the program holds it until just before the peak.
+    let trace = "+s0; +s1 [s1; s1]; ~4 | ; s0; s1";
+    assert_snapshot!(explain(&OverlapPlanner, trace, budget(8)), @"
+    op   before      on device  after
+    op0                  4 MiB  CopyD2H s0
+    op1                  8 MiB
+    op2                  8 MiB  ReleaseDevice s0
+    op3                  8 MiB
+    op4  CopyH2D s0      8 MiB
+    op5                  8 MiB
+    op6                  4 MiB
+    simulated: 7 s with 0 s of stalls; bound: 7 s
+    ");
+}
+
+#[test]
+fn an_urgent_save_does_not_queue_behind_a_slow_one() {
+    let trace = "+s0:8 @0; +s1 @0; s0; s0 ~4 @2; ~12 | @3; s0 s1";
+    assert_snapshot!(explain(&OverlapPlanner, trace, budget(12)), @"
+    op   before                  on device  after
+    op0                              8 MiB
+    op1                             12 MiB  CopyD2H s1, CopyD2H s0
+    op2                             12 MiB  ReleaseDevice s1
+    op3                             12 MiB  ReleaseDevice s0
+    op4                             12 MiB
+    op5  CopyH2D s0, CopyH2D s1     12 MiB
+    op6                             12 MiB
+    simulated: 8 s with 0 s of stalls; bound: 8 s
+    ");
+}
+
+#[test]
+fn a_host_copy_survives_a_read_but_not_a_hold() {
+    let trace = "+s0; ~4; s0; ~4; [s0; ~4; s0";
+    assert_snapshot!(explain(&OverlapPlanner, trace, budget(4)), @"
+    op   before      on device  after
+    op0                  4 MiB  CopyD2H s0, ReleaseDevice s0
+    op1                  4 MiB
+    op2  CopyH2D s0      4 MiB  ReleaseDevice s0
+    op3                  4 MiB
+    op4  CopyH2D s0      4 MiB  CopyD2H s0, ReleaseDevice s0
+    op5                  4 MiB
+    op6  CopyH2D s0      4 MiB
+    simulated: 12 s with 5 s of stalls; bound: 7 s
+    ");
+}
+
+#[test]
+fn a_storage_past_its_last_use_leaves_for_good() {
+    let trace = "+s0; +s1; ~4; s0 -s1";
+    assert_snapshot!(explain(&OverlapPlanner, trace, budget(8)), @"
+    op   before  on device  after
+    op0              4 MiB
+    op1              8 MiB  CopyD2H s1, ReleaseDevice s1
+    op2              8 MiB
+    op3              4 MiB
+    simulated: 5 s with 1 s of stalls; bound: 4 s
+    ");
+}
+
+#[test]
+fn a_host_cap_changes_the_victim() {
+    let trace = "+s0:8; +s1; ; ~4 | ; s1; s0";
+    assert_snapshot!(explain(&GreedyResidencyPlanner, trace, capped(12, 4)), @"
+    op   before      on device  after
+    op0                  8 MiB
+    op1                 12 MiB  CopyD2H s1, ReleaseDevice s1
+    op2                  8 MiB
+    op3                 12 MiB
+    op4                  8 MiB
+    op5  CopyH2D s1     12 MiB
+    op6                  8 MiB
+    simulated: 9 s with 2 s of stalls; bound: 7 s
+    ");
+}
+
+#[test]
+fn a_host_cap_makes_storages_take_turns() {
+    let trace = "+s0; +s1 ~4; s0 s1; s0 ~4; s0 s1";
+    assert_snapshot!(explain(&OverlapPlanner, trace, capped(8, 4)), @"
+    op   before      on device  after
+    op0                  4 MiB  CopyD2H s0, ReleaseDevice s0
+    op1                  8 MiB
+    op2  CopyH2D s0      8 MiB  ReleaseHost s0, CopyD2H s1, ReleaseDevice s1
+    op3                  8 MiB
+    op4  CopyH2D s1      8 MiB
+    simulated: 9 s with 4 s of stalls; bound: 5 s
+    ");
+}
+
+#[test]
+fn impossible_limits_are_refused_with_a_remedy() {
+    let planner = &*default_planner();
+    assert_snapshot!(explain(planner, "+s0; s0 +s1:8.5 =loss", budget(8)), @"op1 (loss) needs 12.50 MiB on the device at once, but the budget is 8 MiB; raise it to at least 13 MiB or shrink the batch");
+    assert_snapshot!(explain(planner, CHAIN, capped(8, 7)), @"found no schedule within the host cap of 7 MiB; raise the cap to 8 MiB, or raise the budget");
+    let no_link = Limits {
+        link_bytes_per_second: f64::NAN,
+        ..budget(8)
+    };
+    assert_snapshot!(explain(planner, CHAIN, no_link), @"the link's speed is NaN bytes a second; give a number above zero");
+    assert_snapshot!(planner_by_name("best").err().unwrap(), @r#"there is no planner named "best"; choose one of: greedy, overlap"#);
+}
+
+#[test]
+fn a_users_planner_is_checked_and_may_fail() {
+    struct Idle;
+    impl Planner for Idle {
+        fn build(&self, trace: &Trace, limits: &Limits) -> Result<ResidencySchedule, PlanError> {
+            match limits.host_cap {
+                None => Ok(ResidencySchedule::empty(trace.ops().len())),
+                Some(_) => Err(PlanError::Custom("Idle knows no host caps".into())),
+            }
+        }
+    }
+    assert_snapshot!(explain(&Idle, CHAIN, budget(12)), @"the planner's schedule was refused: at op3 (op): 16 MiB would be on the device, 4 MiB over the budget of 12 MiB; release more before this op, or load later");
+    assert_snapshot!(explain(&Idle, CHAIN, capped(12, 4)), @"Idle knows no host caps");
+}
+
+#[test]
+fn a_rerun_is_simulated_once_for_all_its_dropped_outputs() {
+    use ebbtide_ir::ActionKind::{Drop, Recompute};
+    use ebbtide_ir::{OpIdx, StorageId, check};
+
+    let trace = "+s0 +s1 @3; | s0 s1".parse().unwrap();
+    let mut schedule = ResidencySchedule::empty(3);
+    for storage in [StorageId(0), StorageId(1)] {
+        schedule.push(OpIdx(0), Drop, storage);
+        schedule.push(OpIdx(2), Recompute, storage);
+    }
+    let plan = check(&trace, schedule, &budget(8)).unwrap();
+    let run = simulate(&trace, &plan, &budget(8));
+    assert_eq!((run.step_seconds, run.stall_seconds), (8.0, 0.0));
+}
