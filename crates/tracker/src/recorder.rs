@@ -1,0 +1,213 @@
+//! Builds a trace and its guide from one step's events.
+
+use ebbtide_ir::{
+    Anchor, AnchorKind, Bytes, Event, Guide, Op, OpGuide, StorageId, StorageKey, StorageRef, Trace,
+};
+use smallvec::SmallVec;
+
+use crate::ActivationTracker;
+use crate::life::Life;
+
+/// Records one step. Events in any order give a valid trace.
+///
+/// It needs no event for the death of a storage that was never saved. Such a storage ends at its
+/// last read, and whatever else was measured in use becomes the op's scratch memory.
+#[derive(Default)]
+pub struct TraceRecorder {
+    tracker: ActivationTracker,
+    lives: Vec<Life>,
+    ops: Vec<Op>,
+    guide: Guide,
+    measured: Vec<Bytes>,
+    /// The inputs of the op that is running, if one is.
+    running: Option<Vec<StorageKey>>,
+    backward_from: Option<usize>,
+}
+
+impl TraceRecorder {
+    /// Takes the next event.
+    pub fn record(&mut self, event: Event<'_>) {
+        match event {
+            Event::OpBegin { name, inputs } => self.begin_op(name, inputs),
+            Event::OpEnd { outputs } => self.end_op(outputs),
+            Event::Saved(storage) => self.save(storage),
+            Event::Used(key) => self.use_saved(key),
+            Event::Died(key) => {
+                let op = self.latest_op();
+                if let Some(id) = self.saved_id(key) {
+                    self.lives[id.index()].die(op);
+                    self.tracker.forget(key);
+                }
+            }
+            Event::GradientKept(StorageRef { key, .. }) if self.saved_id(key).is_none() => {
+                self.tracker.forget(key)
+            }
+            Event::GradientKept(_) | Event::Allocating(_) | Event::Written(_) => {}
+        }
+    }
+
+    /// Notes that the program can no longer reach a saved storage, so that it may move.
+    pub fn record_out_of_reach(&mut self, key: StorageKey) {
+        let op = self.latest_op();
+        if let Some(id) = self.saved_id(key) {
+            self.lives[id.index()].let_go(op);
+        }
+    }
+
+    /// Notes a level that memory would have reached during the latest op, had nothing moved.
+    pub fn record_memory(&mut self, in_use: Bytes) {
+        if let Some(measured) = self.measured.last_mut() {
+            *measured = in_use.max(*measured);
+        }
+    }
+
+    /// How many ops have begun.
+    pub fn op_count(&self) -> usize {
+        self.ops.len()
+    }
+
+    /// Ends the step. An op that `seconds` has no usable time for takes none.
+    pub fn finish(self, seconds: &[f64]) -> (Trace, Guide) {
+        let Self {
+            tracker,
+            lives,
+            mut ops,
+            mut guide,
+            measured,
+            backward_from,
+            ..
+        } = self;
+        let mut storages = Vec::new();
+        let mut final_ids = Vec::with_capacity(lives.len());
+        for (life, &bytes) in lives.into_iter().zip(tracker.storage_sizes()) {
+            let kept = life.belongs_in_trace() && !ops.is_empty();
+            let id = kept.then(|| StorageId::new(storages.len()));
+            if let Some(id) = id {
+                ops[life.created].creates.push(id);
+                storages.push(life.into_storage(bytes, ops.len() - 1));
+            }
+            final_ids.push(id);
+        }
+        let renumber = |id: StorageId| final_ids[id.index()];
+        for op in &mut ops {
+            op.reads = op.reads.iter().copied().filter_map(renumber).collect();
+        }
+        let outputs = guide.ops.iter_mut().flat_map(|op| &mut op.outputs);
+        for id in outputs.chain(guide.anchors.iter_mut().map(|anchor| &mut anchor.storage)) {
+            *id = id.and_then(renumber);
+        }
+        for (op, &seconds) in ops.iter_mut().zip(seconds) {
+            op.seconds = if seconds.is_finite() {
+                seconds.max(0.0)
+            } else {
+                0.0
+            };
+        }
+
+        let backward_from = backward_from.unwrap_or(ops.len());
+        let build = |storages, ops| {
+            Trace::new(storages, ops, backward_from).expect("valid by construction")
+        };
+        let tracked = build(storages.clone(), ops.clone()).unmanaged_profile();
+        for ((op, measured), tracked) in ops.iter_mut().zip(measured).zip(tracked) {
+            op.scratch_bytes = measured.saturating_sub(tracked);
+        }
+        (build(storages, ops), guide)
+    }
+
+    fn begin_op(&mut self, name: &str, inputs: &[StorageRef]) {
+        let op = self.ops.len();
+        let mut reads = SmallVec::new();
+        for &input in inputs {
+            // What was adopted before the first op counts as created by it.
+            reads.extend(
+                self.identify(input)
+                    .filter(|id| self.lives[id.index()].created < op),
+            );
+        }
+        // No recipes are captured, so no recorded op may run again.
+        self.ops.push(Op {
+            name: name.into(),
+            reads,
+            rerunnable: Some(false),
+            ..Op::default()
+        });
+        self.guide.ops.push(OpGuide {
+            name: name.into(),
+            outputs: SmallVec::new(),
+        });
+        self.measured.push(Bytes::ZERO);
+        self.running = Some(inputs.iter().map(|input| input.key).collect());
+    }
+
+    fn end_op(&mut self, outputs: &[Option<StorageRef>]) {
+        let Some(mut existing) = self.running.take() else {
+            return;
+        };
+        // Autograd saves an op's results before the op ends, and that registered them.
+        let keys = outputs.iter().flatten().map(|output| output.key);
+        existing.extend(keys.filter(|&key| self.saved_id(key).is_some()));
+        let ids = self.tracker.register_op_activations(&existing, outputs);
+        let op = self.latest_op();
+        self.lives
+            .resize_with(self.tracker.storage_sizes().len(), || Life::new(op, false));
+        self.guide.ops[op].outputs = ids;
+    }
+
+    fn save(&mut self, storage: StorageRef) {
+        // A running op saves its inputs, or storages that it has just made.
+        let just_made = self.saved_id(storage.key).is_none()
+            && (self.running.as_ref()).is_some_and(|inputs| !inputs.contains(&storage.key));
+        let known = if just_made {
+            None
+        } else {
+            self.identify(storage)
+        };
+        let id = known.unwrap_or_else(|| {
+            self.lives.push(Life::new(self.latest_op(), !just_made));
+            self.tracker.register_activation(storage)
+        });
+        self.anchor(AnchorKind::Save(storage.bytes), Some(id));
+    }
+
+    fn use_saved(&mut self, key: StorageKey) {
+        self.backward_from.get_or_insert(self.running_or_next_op());
+        self.anchor(AnchorKind::Use, self.saved_id(key));
+    }
+
+    fn anchor(&mut self, kind: AnchorKind, storage: Option<StorageId>) {
+        let op = self.running_or_next_op();
+        if let Some(id) = storage {
+            self.lives[id.index()].hold(op);
+        }
+        self.guide.anchors.push(Anchor {
+            kind,
+            storage,
+            ops_begun: self.ops.len(),
+        });
+    }
+
+    /// Another size at the key of an unsaved storage means that it died and the key was reused.
+    fn identify(&mut self, storage: StorageRef) -> Option<StorageId> {
+        let id = self.tracker.get_activation_sid(storage.key)?;
+        let same = self.lives[id.index()].is_saved()
+            || self.tracker.storage_sizes()[id.index()] == storage.bytes;
+        if !same {
+            self.tracker.forget(storage.key);
+        }
+        same.then_some(id)
+    }
+
+    fn saved_id(&self, key: StorageKey) -> Option<StorageId> {
+        let id = self.tracker.get_activation_sid(key)?;
+        self.lives[id.index()].is_saved().then_some(id)
+    }
+
+    fn latest_op(&self) -> usize {
+        self.ops.len().saturating_sub(1)
+    }
+
+    fn running_or_next_op(&self) -> usize {
+        self.ops.len() - usize::from(self.running.is_some())
+    }
+}

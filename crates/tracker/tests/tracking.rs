@@ -1,0 +1,139 @@
+//! Storage identity, and the traces that events give.
+
+use ebbtide_ir::{Bytes, Event, Hold, OpIdx, StorageId, StorageKey, StorageRef, testing};
+use ebbtide_tracker::{ActivationTracker, TraceRecorder};
+use proptest::prelude::*;
+
+fn storage(key: usize, mib: u64) -> StorageRef {
+    StorageRef {
+        key: StorageKey(key),
+        bytes: Bytes::mib(mib),
+    }
+}
+
+fn run_op(
+    recorder: &mut TraceRecorder,
+    inputs: &[StorageRef],
+    saves: &[StorageRef],
+    output: Option<StorageRef>,
+) {
+    recorder.record(Event::OpBegin { name: "op", inputs });
+    for &saved in saves {
+        recorder.record(Event::Saved(saved));
+    }
+    recorder.record(Event::OpEnd { outputs: &[output] });
+}
+
+#[test]
+fn views_keep_their_id_and_a_reused_address_gets_a_new_one() {
+    let (weight, hidden) = (storage(1, 1), storage(2, 4));
+    let (first, second) = (Some(StorageId(0)), Some(StorageId(1)));
+    let mut tracker = ActivationTracker::default();
+    let ids = tracker.register_op_activations(
+        &[weight.key],
+        &[Some(hidden), Some(hidden), Some(weight), None],
+    );
+    assert_eq!(ids[..], [first, first, None, None]);
+    assert_eq!(
+        tracker.register_op_activations(&[hidden.key], &[Some(hidden)])[..],
+        [first]
+    );
+    assert_eq!(
+        tracker.register_op_activations(&[], &[Some(storage(2, 8))])[..],
+        [second]
+    );
+    assert_eq!(tracker.get_activation_sid(hidden.key), second);
+    assert_eq!(tracker.get_activation_sid(weight.key), None);
+    assert_eq!(tracker.storage_sizes(), [Bytes::mib(4), Bytes::mib(8)]);
+
+    tracker.clear_activations();
+    assert_eq!(tracker.get_activation_sid(hidden.key), None);
+    assert!(tracker.storage_sizes().is_empty());
+}
+
+#[test]
+fn a_saved_storage_is_held_until_it_is_let_go_and_again_while_used() {
+    let hidden = storage(1, 4);
+    let mut recorder = TraceRecorder::default();
+    run_op(&mut recorder, &[], &[], Some(hidden));
+    run_op(&mut recorder, &[hidden], &[hidden], None);
+    recorder.record_out_of_reach(hidden.key);
+    run_op(&mut recorder, &[], &[], None);
+    recorder.record(Event::Used(hidden.key));
+    run_op(&mut recorder, &[hidden], &[], None);
+    recorder.record(Event::Died(hidden.key));
+    run_op(&mut recorder, &[], &[], None);
+
+    let (trace, _) = recorder.finish(&[]);
+    let hold = |first, last| Hold {
+        first: OpIdx(first),
+        last: OpIdx(last),
+    };
+    assert_eq!(trace.storages()[0].held[..], [hold(0, 1), hold(3, 3)]);
+    assert_eq!(trace.floor_profile(), [4, 4, 0, 4, 0].map(Bytes::mib));
+    assert_eq!(trace.unmanaged_profile(), [4, 4, 4, 4, 0].map(Bytes::mib));
+}
+
+#[test]
+fn a_saved_frozen_weight_is_left_out_but_a_compiled_result_is_not() {
+    let (weight, compiled) = (storage(1, 100), storage(2, 4));
+    let mut recorder = TraceRecorder::default();
+    run_op(&mut recorder, &[weight], &[weight], None);
+    recorder.record(Event::Saved(compiled));
+    recorder.record_out_of_reach(compiled.key);
+
+    let (trace, guide) = recorder.finish(&[]);
+    assert_eq!(trace.unmanaged_peak(), Bytes::mib(4));
+    let anchored: Vec<_> = guide.anchors.iter().map(|anchor| anchor.storage).collect();
+    assert_eq!(anchored, [None, Some(StorageId(0))]);
+}
+
+#[test]
+fn measured_memory_that_no_storage_explains_is_scratch() {
+    let mut recorder = TraceRecorder::default();
+    run_op(&mut recorder, &[], &[], Some(storage(1, 4)));
+    recorder.record_memory(Bytes::mib(7));
+    assert_eq!(recorder.finish(&[]).0.ops()[0].scratch_bytes, Bytes::mib(3));
+}
+
+#[test]
+fn neither_a_reused_key_nor_a_kept_gradient_lengthens_a_life() {
+    let (temporary, gradient) = (storage(1, 4), storage(2, 4));
+    let mut recorder = TraceRecorder::default();
+    run_op(&mut recorder, &[], &[], Some(temporary));
+    run_op(&mut recorder, &[], &[], Some(gradient));
+    recorder.record(Event::GradientKept(gradient));
+    run_op(&mut recorder, &[storage(1, 0), gradient], &[], None);
+    assert_eq!(
+        recorder.finish(&[]).0.unmanaged_profile(),
+        [4, 4, 0].map(Bytes::mib)
+    );
+}
+
+proptest! {
+    #![proptest_config(testing::config(2000))]
+
+    #[test]
+    fn events_in_any_order_give_a_trace_that_matches_its_guide(
+        events in prop::collection::vec((0..7, 0..3usize, 1..3u64), 0..40),
+    ) {
+        let mut recorder = TraceRecorder::default();
+        for (kind, key, mib) in events {
+            let subject = storage(key, mib);
+            match kind {
+                0 => recorder.record(Event::OpBegin { name: "op", inputs: &[subject] }),
+                1 => recorder.record(Event::OpEnd { outputs: &[Some(subject)] }),
+                2 => recorder.record(Event::Saved(subject)),
+                3 => recorder.record(Event::Used(subject.key)),
+                4 => recorder.record(Event::Died(subject.key)),
+                5 => recorder.record(Event::GradientKept(subject)),
+                _ => recorder.record_out_of_reach(subject.key),
+            }
+        }
+        let (trace, guide) = recorder.finish(&[f64::NAN, -1.0]);
+        prop_assert_eq!(trace.ops().len(), guide.ops.len());
+        for id in guide.anchors.iter().filter_map(|anchor| anchor.storage) {
+            prop_assert!(trace.storages()[id.index()].movable);
+        }
+    }
+}
