@@ -139,14 +139,16 @@ impl PhysicalBuffer {
         Ok(())
     }
 
-    /// Makes the bytes safe to read on the current stream.
-    pub(crate) fn restore(&mut self, link: &Link) -> Result<(), ResidencyError> {
+    /// Makes the bytes safe to read on the current stream. Returns those that were recomputed.
+    pub(crate) fn restore(&mut self, link: &Link) -> Result<Bytes, ResidencyError> {
         if let Residence::Dropped(recipe) = self.residence {
             link.device.rerun(self.storage.key, recipe)?;
             self.residence = Residence::Device;
+            return Ok(self.storage.bytes);
         }
         self.load(link)?;
-        self.finish_load(link, link.device.current_stream())
+        self.finish_load(link, link.device.current_stream())?;
+        Ok(Bytes::ZERO)
     }
 
     pub(crate) fn release_device(&mut self, link: &Link) -> Result<(), ResidencyError> {

@@ -35,6 +35,7 @@ pub struct ResidencyManager {
     resident: AtomicU64,
     absent: AtomicU64,
     saved: AtomicU64,
+    recomputed: AtomicU64,
 }
 
 impl ResidencyManager {
@@ -52,6 +53,7 @@ impl ResidencyManager {
             resident: AtomicU64::new(0),
             absent: AtomicU64::new(0),
             saved: AtomicU64::new(0),
+            recomputed: AtomicU64::new(0),
         }
     }
 
@@ -104,7 +106,9 @@ impl ResidencyManager {
     /// Makes the storage's bytes safe to use on the current stream: waits for a load, or pages
     /// in or reruns on demand.
     pub fn device_storage(&self, id: BufferId) -> Result<(), ResidencyError> {
-        self.change(id, PhysicalBuffer::restore)
+        let recomputed = self.change(id, PhysicalBuffer::restore)?;
+        self.recomputed.fetch_add(recomputed.0, Relaxed);
+        Ok(())
     }
 
     /// Frees the device copy once no copy touches it. It refuses to free an only copy.
@@ -167,6 +171,11 @@ impl ResidencyManager {
     /// The size of all saves ever started.
     pub fn total_saved_bytes(&self) -> Bytes {
         Bytes(self.saved.load(Relaxed))
+    }
+
+    /// The size of all storages ever rerun.
+    pub fn total_recomputed_bytes(&self) -> Bytes {
+        Bytes(self.recomputed.load(Relaxed))
     }
 
     /// The storage's size, or `None` unless it is resident.

@@ -1,0 +1,35 @@
+//! What an engine is asked to do.
+
+use std::sync::Arc;
+
+use ebbtide_ir::Bytes;
+use ebbtide_planner::{Planner, default_planner};
+
+/// An engine's settings.
+#[derive(Clone)]
+#[non_exhaustive]
+pub struct EngineConfig {
+    /// The most that a step may add to the device's memory.
+    pub budget: Bytes,
+    /// The most that may be in the host tier.
+    pub host_cap: Bytes,
+    /// Turns traces into schedules.
+    pub planner: Arc<dyn Planner>,
+    /// Makes errors of an unreachable budget, a failed offload and a departure from the trace.
+    pub strict: bool,
+}
+
+impl EngineConfig {
+    /// The default cap on the host tier.
+    pub const DEFAULT_HOST_CAP: Bytes = Bytes::mib(65536);
+
+    /// The default settings for a budget.
+    pub fn new(budget: Bytes) -> Self {
+        Self {
+            budget,
+            host_cap: Self::DEFAULT_HOST_CAP,
+            planner: default_planner(),
+            strict: false,
+        }
+    }
+}

@@ -1,0 +1,76 @@
+//! Turns readings of the allocator into what counts against the budget.
+
+use ebbtide_ir::Bytes;
+use ebbtide_residency::Usage;
+
+/// One reading: the allocator's, and the size of the storages that are off the device.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Reading {
+    pub(super) usage: Usage,
+    pub(super) absent: Bytes,
+}
+
+/// Growth since a step's entry, less the gradients kept.
+///
+/// Each baseline follows its reading down, so that freeing old memory buys no room for good.
+#[derive(Default)]
+pub(super) struct Meter {
+    exempt: Bytes,
+    old_fragmentation: Bytes,
+    old_absent: Bytes,
+    absent: Bytes,
+    op_started_at: Bytes,
+    op_peak: Bytes,
+    pub(super) counted: Bytes,
+    pub(super) fragmentation: Bytes,
+    pub(super) peak: Bytes,
+    pub(super) unmanaged_peak: Bytes,
+    pub(super) gradients: Bytes,
+    /// The most that any one op has added.
+    pub(super) largest_growth: Bytes,
+}
+
+impl Meter {
+    pub(super) fn restart(&mut self, Reading { usage, absent }: Reading) {
+        *self = Self {
+            exempt: usage.allocated,
+            old_fragmentation: usage.fragmentation,
+            old_absent: absent,
+            largest_growth: self.largest_growth,
+            ..Self::default()
+        };
+    }
+
+    /// Exact if, since the last reading, there was only compute or only one move.
+    pub(super) fn update(&mut self, Reading { usage, absent }: Reading) {
+        let peak = usage.peak.saturating_sub(self.exempt);
+        let absent = growth(&mut self.old_absent, absent);
+        let unmanaged = peak + absent.min(self.absent);
+        self.absent = absent;
+        self.counted = growth(&mut self.exempt, usage.allocated);
+        self.fragmentation = growth(&mut self.old_fragmentation, usage.fragmentation);
+        self.peak = self.peak.max(peak);
+        self.op_peak = self.op_peak.max(unmanaged);
+        self.unmanaged_peak = self.unmanaged_peak.max(unmanaged);
+    }
+
+    pub(super) fn exempt_gradient(&mut self, bytes: Bytes) {
+        let bytes = bytes.min(self.counted);
+        self.exempt += bytes;
+        self.gradients += bytes;
+        self.counted -= bytes;
+    }
+
+    /// Starts a new op, and gives the level that the last would have reached with nothing moved.
+    pub(super) fn next_op(&mut self) -> Bytes {
+        let growth = self.op_peak.saturating_sub(self.op_started_at);
+        self.largest_growth = self.largest_growth.max(growth);
+        self.op_started_at = self.counted + self.absent;
+        std::mem::replace(&mut self.op_peak, self.op_started_at)
+    }
+}
+
+fn growth(baseline: &mut Bytes, level: Bytes) -> Bytes {
+    *baseline = level.min(*baseline);
+    level - *baseline
+}

@@ -1,0 +1,376 @@
+//! The demand-paging core: it holds the budget whatever a step does, with or without a plan.
+
+mod meter;
+mod timeline;
+mod victims;
+
+use ebbtide_ir::{ActionKind, Bytes, Event, OpIdx, StorageKey};
+use ebbtide_residency::{BufferId, Location, ResidencyError, ResidencyManager, Stream};
+use parking_lot::{Mutex, MutexGuard};
+use smallvec::SmallVec;
+
+use meter::{Meter, Reading};
+use timeline::Timeline;
+use victims::Victims;
+
+/// Under pressure, polls that are due within this many ops are made early.
+const EARLY_POLL_OPS: u64 = 4;
+
+/// Saved storages that the program has just been seen to let go of.
+pub(crate) type OutOfReach = SmallVec<[StorageKey; 4]>;
+
+/// Evicts when memory is short, and reloads when a storage is used.
+///
+/// It outlives steps, as graphs do. Its lock covers bookkeeping alone, and is never held across
+/// a call into the framework or a wait.
+pub struct Pager {
+    residency: ResidencyManager,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    meter: Meter,
+    victims: Victims,
+    step: Option<StepState>,
+}
+
+struct StepState {
+    limit: Bytes,
+    keeps_headroom: bool,
+    /// The highest need that no eviction could meet.
+    worst_need: Bytes,
+    saved_before: Bytes,
+    recomputed_before: Bytes,
+    fragmentation: Bytes,
+    fault: Option<ResidencyError>,
+    timeline: Timeline,
+}
+
+/// What one step used.
+pub struct Measurements {
+    /// The most that counted against the budget at once.
+    pub peak: Bytes,
+    /// What that would have been, had nothing moved.
+    pub unmanaged_peak: Bytes,
+    /// The size of all saves to the host.
+    pub offloaded: Bytes,
+    /// The size of all storages that were rerun.
+    pub recomputed: Bytes,
+    /// The size of the new gradients, which stopped counting.
+    pub gradients: Bytes,
+    /// The most fragmentation seen while memory was short.
+    pub fragmentation: Bytes,
+    /// The first reason for which a storage that should have moved stayed where it was.
+    pub fault: Option<ResidencyError>,
+    pub(crate) last_op_peak: Bytes,
+    timeline: Timeline,
+}
+
+impl Measurements {
+    /// The time of each of the first `op_count` ops, without stalls. It waits for the device.
+    pub fn op_seconds(&mut self, op_count: usize) -> Vec<f64> {
+        self.timeline.op_seconds(op_count)
+    }
+
+    /// The time that compute waited for copies. It waits for the device.
+    pub fn stall_seconds(&mut self) -> f64 {
+        self.timeline.stall_seconds()
+    }
+}
+
+/// What came of an attempt to move a storage.
+#[derive(PartialEq)]
+pub(crate) enum Attempt {
+    /// It moved, or there was nothing to do.
+    Done,
+    /// The program holds it, or there is no room: it may work later.
+    NotYet,
+    /// The tier or the device failed, and the storage is where it was.
+    Failed,
+}
+
+impl Pager {
+    /// A pager that is between steps.
+    pub fn new(residency: ResidencyManager) -> Self {
+        Self {
+            residency,
+            state: Mutex::default(),
+        }
+    }
+
+    /// The layer that moves the bytes.
+    pub fn residency(&self) -> &ResidencyManager {
+        &self.residency
+    }
+
+    /// Starts to count memory from its present level, and to hold the growth to `limit`.
+    pub fn begin_step(&self, limit: Bytes) {
+        let step = StepState {
+            limit,
+            keeps_headroom: true,
+            worst_need: limit,
+            saved_before: self.residency.total_saved_bytes(),
+            recomputed_before: self.residency.total_recomputed_bytes(),
+            fragmentation: Bytes::ZERO,
+            fault: None,
+            timeline: Timeline::new(self.residency.tier().stopwatch()),
+        };
+        let reading = self.read();
+        let mut state = self.state.lock();
+        state.meter.restart(reading);
+        state.step = Some(step);
+    }
+
+    /// Stops holding the limit. It gives `None` if no step had begun.
+    pub fn end_step(&self) -> Option<Measurements> {
+        self.on_timeline(Timeline::end);
+        let State { meter, step, .. } = &mut *self.measure();
+        let step = step.take()?;
+        Some(Measurements {
+            peak: meter.peak,
+            unmanaged_peak: meter.unmanaged_peak,
+            offloaded: self.residency.total_saved_bytes() - step.saved_before,
+            recomputed: self.residency.total_recomputed_bytes() - step.recomputed_before,
+            gradients: meter.gradients,
+            fragmentation: step.fragmentation,
+            fault: step.fault,
+            last_op_peak: meter.next_op(),
+            timeline: step.timeline,
+        })
+    }
+
+    /// Does what an event needs whatever the plan. It fails only if a use cannot have its bytes.
+    pub(crate) fn handle(&self, event: Event<'_>) -> Result<OutOfReach, ResidencyError> {
+        let mut let_go = OutOfReach::new();
+        match event {
+            Event::OpBegin { .. } => {
+                self.state.lock().victims.count_op();
+                self.poll(0, &mut let_go);
+                self.make_room_unannounced(&mut let_go);
+            }
+            Event::OpEnd { .. } => {}
+            Event::Allocating(bytes) => self.make_room(bytes, &mut let_go),
+            Event::GradientKept(storage) => self.measure().meter.exempt_gradient(storage.bytes),
+            Event::Saved(storage) => {
+                let id = self.residency.bind(storage);
+                self.state.lock().victims.note_save(id, storage.key);
+                self.make_room_unannounced(&mut let_go);
+            }
+            Event::Used(key) => {
+                if let Some(id) = self.residency.lookup(key) {
+                    self.restore(id, &mut let_go)?;
+                }
+            }
+            Event::Written(key) => {
+                if let Some(id) = self.residency.lookup(key) {
+                    self.waiting_for(id, || self.residency.release_host(id))?;
+                }
+            }
+            Event::Died(key) => {
+                if let Some(id) = self.residency.lookup(key) {
+                    self.state.lock().victims.remove(id);
+                    self.paging(|| self.waiting_for(id, || self.residency.forget(id)));
+                }
+            }
+        }
+        Ok(let_go)
+    }
+
+    /// Tries one action of a plan. It never evicts another storage, nor goes over the limit.
+    pub(crate) fn attempt(&self, action: ActionKind, id: BufferId) -> Attempt {
+        let residency = &self.residency;
+        let outcome = match action {
+            ActionKind::CopyD2H => residency.copy_d2h(id),
+            ActionKind::ReleaseDevice => self.evict(id),
+            ActionKind::ReleaseHost => self.waiting_for(id, || residency.release_host(id)),
+            // Whatever has no recipe is offloaded.
+            ActionKind::Drop => self
+                .paging(|| residency.drop_for_rerun(id))
+                .or_else(|_| self.evict(id)),
+            ActionKind::CopyH2D | ActionKind::Recompute => match residency.locate(id) {
+                Some((Location::Host | Location::Dropped, bytes))
+                    if self.shortage(bytes).is_some() =>
+                {
+                    return Attempt::NotYet;
+                }
+                Some((Location::Host, _)) => self.paging(|| residency.copy_h2d(id)),
+                Some((Location::Dropped, _)) => self.paging(|| residency.device_storage(id)),
+                _ => return Attempt::Done,
+            },
+        };
+        self.settle(id, outcome)
+    }
+
+    /// Starts a new op, and gives the level that the last would have reached with nothing moved.
+    pub(crate) fn next_op_memory(&self) -> Bytes {
+        self.measure().meter.next_op()
+    }
+
+    /// Charges time from now on to an op.
+    pub(crate) fn time_op(&self, op: OpIdx) {
+        self.on_timeline(|timeline, stream| timeline.begin_op(op, stream));
+    }
+
+    /// A plan has already made room for what the framework allocates unannounced.
+    pub(crate) fn set_following_plan(&self, following: bool) {
+        if let Some(step) = &mut self.state.lock().step {
+            step.keeps_headroom = !following;
+        }
+    }
+
+    fn restore(&self, id: BufferId, let_go: &mut OutOfReach) -> Result<(), ResidencyError> {
+        self.state.lock().victims.note_held(id);
+        let bring_back = || self.residency.device_storage(id);
+        match self.residency.locate(id) {
+            Some((Location::Host | Location::Dropped, bytes)) => {
+                self.make_room(bytes, let_go);
+                self.paging(|| self.stalled(bring_back))
+            }
+            _ => self.waiting_for(id, bring_back),
+        }
+    }
+
+    fn make_room_unannounced(&self, let_go: &mut OutOfReach) {
+        if !self.residency.device().announces_allocations() {
+            let state = self.state.lock();
+            let keeps_headroom = state.step.as_ref().is_some_and(|step| step.keeps_headroom);
+            let headroom = if keeps_headroom {
+                state.meter.largest_growth
+            } else {
+                Bytes::ZERO
+            };
+            drop(state);
+            self.make_room(headroom, let_go);
+        }
+    }
+
+    fn make_room(&self, wanted: Bytes, let_go: &mut OutOfReach) {
+        let mut has_polled = false;
+        while let Some(need) = self.shortage(wanted) {
+            let victim = self.state.lock().victims.best();
+            match victim {
+                Some(id) if self.settle(id, self.evict(id)) == Attempt::Failed => return,
+                Some(_) => {}
+                None if has_polled => {
+                    if let Some(step) = &mut self.state.lock().step {
+                        step.worst_need = step.worst_need.max(need);
+                    }
+                    return;
+                }
+                None => {
+                    // Look at everything before the peak rises, and otherwise only at the young.
+                    let is_worst = (self.state.lock().step.as_ref())
+                        .is_some_and(|step| need > step.worst_need);
+                    self.poll(if is_worst { u64::MAX } else { EARLY_POLL_OPS }, let_go);
+                    has_polled = true;
+                }
+            }
+        }
+    }
+
+    /// The memory that `wanted` more would take, if that is over the limit.
+    fn shortage(&self, wanted: Bytes) -> Option<Bytes> {
+        let State { meter, step, .. } = &mut *self.measure();
+        let step = step.as_mut()?;
+        let need = meter.counted + meter.fragmentation + wanted;
+        (need > step.limit).then(|| {
+            step.fragmentation = step.fragmentation.max(meter.fragmentation);
+            need
+        })
+    }
+
+    fn poll(&self, within_ops: u64, let_go: &mut OutOfReach) {
+        let due = self.state.lock().victims.due_within(within_ops);
+        for id in due {
+            if self.residency.may_move(id) {
+                let_go.extend(self.note_movable(id));
+            } else {
+                self.state.lock().victims.note_still_held(id);
+            }
+        }
+    }
+
+    fn evict(&self, id: BufferId) -> Result<(), ResidencyError> {
+        self.paging(|| {
+            self.residency.copy_d2h(id)?;
+            self.waiting_for(id, || self.residency.release_device(id))
+        })
+    }
+
+    /// Ranks a storage by where a move has left it, and keeps the step's first fault.
+    fn settle(&self, id: BufferId, outcome: Result<(), ResidencyError>) -> Attempt {
+        use ResidencyError::{InUse, NoDeviceBytes, OnlyCopy, UnknownBuffer};
+        if let Err(InUse) = outcome {
+            self.state.lock().victims.note_still_held(id);
+            return Attempt::NotYet;
+        }
+        self.note_movable(id);
+        match outcome {
+            // A schedule is advice, and this piece no longer applies.
+            Ok(()) | Err(UnknownBuffer | OnlyCopy | NoDeviceBytes) => Attempt::Done,
+            Err(fault) => {
+                if let Some(step) = &mut self.state.lock().step {
+                    step.fault.get_or_insert(fault);
+                }
+                Attempt::Failed
+            }
+        }
+    }
+
+    fn note_movable(&self, id: BufferId) -> Option<StorageKey> {
+        let place = self.residency.locate(id);
+        let victims = &mut self.state.lock().victims;
+        match place {
+            Some((location, _)) => victims.note_movable(id, location),
+            None => {
+                victims.remove(id);
+                None
+            }
+        }
+    }
+
+    /// Reads the allocator on both sides of a move, which keeps the meter exact.
+    fn paging<T>(&self, work: impl FnOnce() -> T) -> T {
+        drop(self.measure());
+        let result = work();
+        drop(self.measure());
+        result
+    }
+
+    fn waiting_for<T>(&self, id: BufferId, work: impl FnOnce() -> T) -> T {
+        if self.residency.is_copying(id) {
+            self.stalled(work)
+        } else {
+            work()
+        }
+    }
+
+    fn stalled<T>(&self, work: impl FnOnce() -> T) -> T {
+        self.on_timeline(Timeline::begin_stall);
+        let result = work();
+        self.on_timeline(Timeline::resume);
+        result
+    }
+
+    fn on_timeline(&self, mark: impl FnOnce(&mut Timeline, Stream)) {
+        let stream = self.residency.device().current_stream();
+        if let Some(step) = &mut self.state.lock().step {
+            mark(&mut step.timeline, stream);
+        }
+    }
+
+    fn read(&self) -> Reading {
+        Reading {
+            usage: self.residency.device().usage(),
+            absent: self.residency.absent_bytes(),
+        }
+    }
+
+    fn measure(&self) -> MutexGuard<'_, State> {
+        let reading = self.read();
+        let mut state = self.state.lock();
+        state.meter.update(reading);
+        state
+    }
+}

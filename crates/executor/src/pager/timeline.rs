@@ -1,0 +1,72 @@
+//! Divides a step's time among its ops and its stalls.
+
+use ebbtide_ir::OpIdx;
+use ebbtide_residency::{Stopwatch, Stream};
+
+#[derive(Clone, Copy, PartialEq)]
+enum Charge {
+    Op(OpIdx),
+    Stall,
+    Nobody,
+}
+
+pub(crate) struct Timeline {
+    stopwatch: Box<dyn Stopwatch>,
+    /// Who pays for the time from each mark to the next.
+    charges: Vec<Charge>,
+    running: Charge,
+}
+
+impl Timeline {
+    pub(super) fn new(stopwatch: Box<dyn Stopwatch>) -> Self {
+        Self {
+            stopwatch,
+            charges: Vec::new(),
+            running: Charge::Nobody,
+        }
+    }
+
+    pub(super) fn begin_op(&mut self, op: OpIdx, stream: Stream) {
+        self.running = Charge::Op(op);
+        self.resume(stream);
+    }
+
+    pub(super) fn begin_stall(&mut self, stream: Stream) {
+        self.mark(Charge::Stall, stream);
+    }
+
+    pub(super) fn resume(&mut self, stream: Stream) {
+        self.mark(self.running, stream);
+    }
+
+    pub(super) fn end(&mut self, stream: Stream) {
+        if self.running != Charge::Nobody {
+            self.mark(Charge::Nobody, stream);
+        }
+    }
+
+    /// It waits for the device.
+    pub(super) fn op_seconds(&mut self, op_count: usize) -> Vec<f64> {
+        let mut seconds = vec![0.0; op_count];
+        for (charge, interval) in self.charges.iter().zip(self.stopwatch.intervals()) {
+            if let Charge::Op(op) = charge
+                && let Some(total) = seconds.get_mut(op.index())
+            {
+                *total += interval;
+            }
+        }
+        seconds
+    }
+
+    /// It waits for the device.
+    pub(super) fn stall_seconds(&mut self) -> f64 {
+        let intervals = self.charges.iter().zip(self.stopwatch.intervals());
+        let stalls = intervals.filter(|&(&charge, _)| charge == Charge::Stall);
+        stalls.fold(0.0, |total, (_, interval)| total + interval)
+    }
+
+    fn mark(&mut self, charge: Charge, stream: Stream) {
+        self.stopwatch.mark(stream);
+        self.charges.push(charge);
+    }
+}

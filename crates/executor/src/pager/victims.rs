@@ -1,0 +1,119 @@
+//! Which saved storage to evict next, and which to look at again.
+//!
+//! No event says that the program has let go of a storage, so held ones are polled. Each is
+//! polled less often as it ages, which keeps the cost per op flat however many are held for good.
+
+use std::collections::BTreeSet;
+
+use ebbtide_ir::StorageKey;
+use ebbtide_residency::{BufferId, Location};
+use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
+
+/// A held storage is polled again once it is this many times older than the wait.
+const AGE_PER_WAIT: u64 = 4;
+
+/// In order of preference as a victim. Among equals, the earliest saved is needed last.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Rank {
+    Copied { saved: u64 },
+    Idle { saved: u64 },
+    Held { due: u64 },
+}
+
+struct Entry {
+    key: StorageKey,
+    saved: u64,
+    held_since: u64,
+    /// `None` while it is off the device.
+    rank: Option<Rank>,
+}
+
+#[derive(Default)]
+pub(super) struct Victims {
+    entries: FxHashMap<BufferId, Entry>,
+    ranked: BTreeSet<(Rank, BufferId)>,
+    saves: u64,
+    ops: u64,
+}
+
+impl Victims {
+    pub(super) fn count_op(&mut self) {
+        self.ops += 1;
+    }
+
+    pub(super) fn note_save(&mut self, id: BufferId, key: StorageKey) {
+        self.saves += 1;
+        let new = Entry {
+            key,
+            saved: 0,
+            held_since: 0,
+            rank: None,
+        };
+        self.entries.entry(id).or_insert(new).saved = self.saves;
+        self.note_held(id);
+    }
+
+    pub(super) fn note_held(&mut self, id: BufferId) {
+        let now = self.ops;
+        self.rerank(id, |entry| {
+            entry.held_since = now;
+            Some(Rank::Held { due: now + 1 })
+        });
+    }
+
+    pub(super) fn note_still_held(&mut self, id: BufferId) {
+        let now = self.ops;
+        self.rerank(id, |entry| {
+            Some(Rank::Held {
+                due: now + 1 + (now - entry.held_since) / AGE_PER_WAIT,
+            })
+        });
+    }
+
+    /// Notes where a storage that may move is, and gives its key.
+    pub(super) fn note_movable(&mut self, id: BufferId, location: Location) -> Option<StorageKey> {
+        self.rerank(id, |&mut Entry { saved, .. }| match location {
+            Location::Device => Some(Rank::Idle { saved }),
+            Location::Both => Some(Rank::Copied { saved }),
+            Location::Host | Location::Dropped => None,
+        })
+    }
+
+    pub(super) fn remove(&mut self, id: BufferId) {
+        self.rerank(id, |_| None);
+        self.entries.remove(&id);
+    }
+
+    pub(super) fn best(&self) -> Option<BufferId> {
+        let &(rank, id) = self.ranked.first()?;
+        (!matches!(rank, Rank::Held { .. })).then_some(id)
+    }
+
+    /// The held storages whose poll is due within this many ops.
+    pub(super) fn due_within(&self, ops: u64) -> SmallVec<[BufferId; 8]> {
+        let horizon = Rank::Held {
+            due: self.ops.saturating_add(ops),
+        };
+        let held = self
+            .ranked
+            .range((Rank::Held { due: 0 }, BufferId::default())..);
+        held.take_while(|(rank, _)| *rank <= horizon)
+            .map(|&(_, id)| id)
+            .collect()
+    }
+
+    fn rerank(
+        &mut self,
+        id: BufferId,
+        rank: impl FnOnce(&mut Entry) -> Option<Rank>,
+    ) -> Option<StorageKey> {
+        let entry = self.entries.get_mut(&id)?;
+        if let Some(old) = entry.rank {
+            self.ranked.remove(&(old, id));
+        }
+        entry.rank = rank(entry);
+        self.ranked.extend(entry.rank.map(|rank| (rank, id)));
+        Some(entry.key)
+    }
+}

@@ -1,0 +1,55 @@
+//! The first step: paged on demand, and recorded.
+
+use std::sync::Arc;
+
+use ebbtide_ir::{Event, Guide, OpIdx, Trace};
+use ebbtide_tracker::TraceRecorder;
+use parking_lot::Mutex;
+
+use crate::{Executor, ExecutorError, Measurements, Pager};
+
+/// Records a step's trace and guide while its pager holds the budget.
+pub struct WarmupExecutor {
+    pager: Arc<Pager>,
+    recorder: Mutex<TraceRecorder>,
+}
+
+impl WarmupExecutor {
+    /// An executor for the step that `pager` has just begun.
+    pub fn new(pager: Arc<Pager>) -> Self {
+        Self {
+            pager,
+            recorder: Mutex::default(),
+        }
+    }
+
+    /// Gives the recording, once the pager has ended the step with these measurements.
+    pub fn finish(&self, measurements: &mut Measurements) -> (Trace, Guide) {
+        let mut recorder = std::mem::take(&mut *self.recorder.lock());
+        recorder.record_memory(measurements.last_op_peak);
+        let seconds = measurements.op_seconds(recorder.op_count());
+        recorder.finish(&seconds)
+    }
+}
+
+impl Executor for WarmupExecutor {
+    fn on_event(&self, event: Event<'_>) -> Result<(), ExecutorError> {
+        let last_op_memory =
+            matches!(event, Event::OpBegin { .. }).then(|| self.pager.next_op_memory());
+        let let_go = self.pager.handle(event)?;
+
+        let mut recorder = self.recorder.lock();
+        let next_op = OpIdx::new(recorder.op_count());
+        recorder.record_memory(last_op_memory.unwrap_or_default());
+        for key in let_go {
+            recorder.record_out_of_reach(key);
+        }
+        recorder.record(event);
+        drop(recorder);
+
+        if last_op_memory.is_some() {
+            self.pager.time_op(next_op);
+        }
+        Ok(())
+    }
+}
