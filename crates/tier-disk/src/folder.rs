@@ -1,0 +1,98 @@
+//! Where spill files go, and how they are made.
+
+use std::fs::{File, Permissions};
+use std::io;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use ebbtide_ir::Bytes;
+use rustix::fs::{self, FallocateFlags, OFlags};
+use rustix::io::Errno;
+
+use crate::DiskError;
+
+/// By convention on a disk, even where the temporary folder is in RAM.
+const PERSISTENT_TEMP: &str = "/var/tmp";
+
+/// A folder that has been shown to take spill files.
+#[derive(Clone, Debug)]
+pub struct SpillFolder {
+    path: PathBuf,
+    caveat: Option<Caveat>,
+}
+
+/// Why spilling to a folder, though it works, frees less memory than it should.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Caveat {
+    /// The folder is on tmpfs.
+    #[error(
+        "the spill folder {0:?} is in RAM, so offloading frees no memory; set spill_dir to a folder on a disk"
+    )]
+    InRam(PathBuf),
+    /// The folder's file system refuses `O_DIRECT`.
+    #[error(
+        "the spill folder {0:?} has no direct I/O, so copies take CPU time and fill the page cache; set spill_dir to a folder on a local disk"
+    )]
+    NoDirectIo(PathBuf),
+}
+
+impl SpillFolder {
+    /// Tries the folder by making a file in it. A relative path is resolved now.
+    pub fn open(path: &Path) -> Result<Self, DiskError> {
+        let probe = || -> io::Result<Self> {
+            let path = std::path::absolute(path)?;
+            let (file, is_direct) = create_file(&path)?;
+            let caveat = if fs::fstatfs(&file)?.f_type == libc::TMPFS_MAGIC as fs::FsWord {
+                Some(Caveat::InRam(path.clone()))
+            } else {
+                (!is_direct).then(|| Caveat::NoDirectIo(path.clone()))
+            };
+            Ok(Self { path, caveat })
+        };
+        probe().map_err(|source| DiskError::UnusableFolder {
+            folder: path.into(),
+            source,
+        })
+    }
+
+    /// The temporary folder, or `/var/tmp` if only that one is on a disk.
+    pub fn find_default() -> Result<Self, DiskError> {
+        let is_on_disk = |folder: &Self| !matches!(folder.caveat, Some(Caveat::InRam(_)));
+        match Self::open(&std::env::temp_dir()) {
+            Ok(temp) if is_on_disk(&temp) => Ok(temp),
+            temp => Self::open(PERSISTENT_TEMP.as_ref())
+                .ok()
+                .filter(is_on_disk)
+                .map_or(temp, Ok),
+        }
+    }
+
+    /// The folder's absolute path.
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// What a user should be told before anything is spilled here.
+    pub fn caveat(&self) -> Option<&Caveat> {
+        self.caveat.as_ref()
+    }
+
+    /// A file that already has its blocks, so that a full disk shows now and not mid-copy.
+    pub(crate) fn create_slab(&self, bytes: Bytes) -> io::Result<File> {
+        let (file, _) = create_file(&self.path)?;
+        match fs::fallocate(&file, FallocateFlags::empty(), 0, bytes.0) {
+            Ok(()) | Err(Errno::OPNOTSUPP) => Ok(file),
+            Err(error) => Err(error.into()),
+        }
+    }
+}
+
+/// Also says whether the file has direct I/O.
+fn create_file(folder: &Path) -> io::Result<(File, bool)> {
+    let file = tempfile::tempfile_in(folder)?;
+    // With no name it is private already, so a file system that has no modes may refuse.
+    let _ = file.set_permissions(Permissions::from_mode(0o600));
+    let is_direct = fs::fcntl_setfl(&file, OFlags::DIRECT).is_ok();
+    Ok((file, is_direct))
+}

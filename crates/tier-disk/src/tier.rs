@@ -1,0 +1,146 @@
+//! The [`Tier`] over a spill folder.
+
+use std::fs::File;
+use std::io;
+use std::sync::Arc;
+
+use ebbtide_ir::Bytes;
+use ebbtide_residency::{
+    DeviceMemory, Direction, Fence, HostRange, SlabId, Stream, Tier, TierError,
+};
+use parking_lot::Mutex;
+
+use crate::queue::Queue;
+use crate::transfer::Transfer;
+use crate::{DiskError, SpillFolder};
+
+/// Keeps each slab in a file of its own. Files and threads are made at first use.
+///
+/// Memory that starts on a page boundary is copied in place, and any other through a buffer.
+pub struct DiskTier {
+    folder: SpillFolder,
+    slabs: Mutex<Vec<Option<(Arc<File>, Bytes)>>>,
+    queues: [Arc<Queue>; 2],
+    /// A forked child shares the files, and has none of the threads.
+    process: u32,
+}
+
+impl DiskTier {
+    /// A tier that spills into `folder`.
+    pub fn new(folder: SpillFolder) -> Self {
+        Self {
+            folder,
+            slabs: Mutex::default(),
+            queues: Default::default(),
+            process: std::process::id(),
+        }
+    }
+
+    fn queue(&self, direction: Direction) -> Result<&Arc<Queue>, DiskError> {
+        let is_parent = self.process == std::process::id();
+        is_parent
+            .then(|| &self.queues[direction as usize])
+            .ok_or(DiskError::Forked)
+    }
+
+    fn start(
+        &self,
+        direction: Direction,
+        memory: DeviceMemory,
+        range: HostRange,
+        after: Option<Fence>,
+    ) -> Result<Fence, DiskError> {
+        let queue = self.queue(direction)?;
+        let size = match &memory {
+            DeviceMemory::Shared(bytes) => bytes.lock().len(),
+            DeviceMemory::Raw(raw) => raw.size(),
+        };
+        let slab = self.slabs.lock().get(range.slab.0).cloned().flatten();
+        let fits = |&(_, slab_size): &(_, Bytes)| {
+            size as u64 == range.bytes.0
+                && range.offset.saturating_add(range.bytes.0) <= slab_size.0
+        };
+        let (file, _) = slab.filter(fits).ok_or(DiskError::BadRange)?;
+        let after = after.map(|fence| {
+            (
+                Arc::clone(&self.queues[fence.direction as usize]),
+                fence.ticket,
+            )
+        });
+        let transfer = Transfer {
+            direction,
+            memory,
+            file,
+            offset: range.offset,
+        };
+        let ticket = queue
+            .push(transfer, after)
+            .map_err(|source| self.failure(direction, source))?;
+        Ok(Fence { direction, ticket })
+    }
+
+    fn failure(&self, direction: Direction, source: io::Error) -> DiskError {
+        let folder = self.folder.path().to_owned();
+        match direction {
+            Direction::Save => DiskError::Write { folder, source },
+            Direction::Load => DiskError::Read { folder, source },
+        }
+    }
+}
+
+impl Tier for DiskTier {
+    fn reserve(&self, bytes: Bytes) -> Result<SlabId, TierError> {
+        let file = (self.folder.create_slab(bytes))
+            .map_err(|source| self.failure(Direction::Save, source))?;
+        let mut slabs = self.slabs.lock();
+        slabs.push(Some((Arc::new(file), bytes)));
+        Ok(SlabId(slabs.len() - 1))
+    }
+
+    fn unreserve(&self, slab: SlabId) {
+        if let Some(slab) = self.slabs.lock().get_mut(slab.0) {
+            *slab = None;
+        }
+    }
+
+    fn save(&self, from: DeviceMemory, to: HostRange, _owner: Stream) -> Result<Fence, TierError> {
+        Ok(self.start(Direction::Save, from, to, None)?)
+    }
+
+    fn load(
+        &self,
+        from: HostRange,
+        to: DeviceMemory,
+        _owner: Stream,
+        saved: Fence,
+    ) -> Result<Fence, TierError> {
+        Ok(self.start(Direction::Load, to, from, Some(saved))?)
+    }
+
+    fn has_ended(&self, fence: Fence) -> bool {
+        self.queue(fence.direction)
+            .is_ok_and(|queue| queue.has_ended(fence.ticket))
+    }
+
+    fn wait(&self, fence: Fence, _stream: Stream) -> Result<(), TierError> {
+        let ended = self.queue(fence.direction)?.wait(fence.ticket);
+        Ok(ended.map_err(|source| self.failure(fence.direction, source))?)
+    }
+
+    fn bytes_per_second(&self) -> Option<f64> {
+        self.queues
+            .iter()
+            .filter_map(|queue| queue.bytes_per_second())
+            .reduce(f64::min)
+    }
+}
+
+impl Drop for DiskTier {
+    fn drop(&mut self) {
+        for direction in [Direction::Save, Direction::Load] {
+            if let Ok(queue) = self.queue(direction) {
+                queue.close();
+            }
+        }
+    }
+}

@@ -1,0 +1,92 @@
+//! One copy between memory and a file, in the aligned pieces that direct I/O demands.
+
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::FileExt;
+use std::slice;
+use std::sync::Arc;
+
+use ebbtide_residency::{DeviceMemory, Direction, HostRange};
+
+const BLOCK: usize = HostRange::ALIGNMENT as usize;
+const BOUNCE_BYTES: usize = 1 << 20;
+
+pub(crate) struct Transfer {
+    pub(crate) direction: Direction,
+    pub(crate) memory: DeviceMemory,
+    pub(crate) file: Arc<File>,
+    pub(crate) offset: u64,
+}
+
+impl Transfer {
+    /// Returns the number of bytes copied.
+    #[allow(unsafe_code)]
+    pub(crate) fn run(self) -> io::Result<usize> {
+        let (file, offset) = (&*self.file, self.offset);
+        match (self.memory, self.direction) {
+            (DeviceMemory::Shared(bytes), Direction::Save) => write(file, offset, &bytes.lock()),
+            (DeviceMemory::Shared(bytes), Direction::Load) => read(file, offset, &mut bytes.lock()),
+            (DeviceMemory::Raw(raw), _) if raw.size() == 0 => Ok(0),
+            (DeviceMemory::Raw(raw), Direction::Save) => {
+                // SAFETY: whoever made `raw` keeps it allocated and unwritten until this copy's
+                // fence is waited for, and that ends only after this function has returned.
+                write(file, offset, unsafe {
+                    slice::from_raw_parts(raw.address() as *const u8, raw.size())
+                })
+            }
+            (DeviceMemory::Raw(raw), Direction::Load) => {
+                // SAFETY: as above, and its maker also keeps readers away until then.
+                read(file, offset, unsafe {
+                    slice::from_raw_parts_mut(raw.address() as *mut u8, raw.size())
+                })
+            }
+        }
+    }
+}
+
+/// How much of `bytes` the disk can reach in place. The rest goes through an aligned buffer.
+fn aligned_prefix(bytes: &[u8]) -> usize {
+    let is_aligned = bytes.as_ptr().addr().is_multiple_of(BLOCK);
+    if is_aligned {
+        bytes.len() / BLOCK * BLOCK
+    } else {
+        0
+    }
+}
+
+fn with_bounce_buffer(
+    bytes: usize,
+    work: impl FnOnce(&mut [u8]) -> io::Result<()>,
+) -> io::Result<()> {
+    let size = bytes.next_multiple_of(BLOCK);
+    let mut space = vec![0; size + BLOCK];
+    let start = space.as_ptr().align_offset(BLOCK);
+    work(&mut space[start..][..size])
+}
+
+fn write(file: &File, offset: u64, bytes: &[u8]) -> io::Result<usize> {
+    let (direct, rest) = bytes.split_at(aligned_prefix(bytes));
+    file.write_all_at(direct, offset)?;
+    let offsets = (offset + direct.len() as u64..).step_by(BOUNCE_BYTES);
+    for (piece, offset) in rest.chunks(BOUNCE_BYTES).zip(offsets) {
+        with_bounce_buffer(piece.len(), |buffer| {
+            buffer[..piece.len()].copy_from_slice(piece);
+            file.write_all_at(buffer, offset)
+        })?;
+    }
+    Ok(bytes.len())
+}
+
+fn read(file: &File, offset: u64, bytes: &mut [u8]) -> io::Result<usize> {
+    let (direct, rest) = bytes.split_at_mut(aligned_prefix(bytes));
+    file.read_exact_at(direct, offset)?;
+    let offsets = (offset + direct.len() as u64..).step_by(BOUNCE_BYTES);
+    for (piece, offset) in rest.chunks_mut(BOUNCE_BYTES).zip(offsets) {
+        with_bounce_buffer(piece.len(), |buffer| {
+            file.read_exact_at(buffer, offset)?;
+            piece.copy_from_slice(&buffer[..piece.len()]);
+            Ok(())
+        })?;
+    }
+    Ok(bytes.len())
+}
