@@ -1,0 +1,40 @@
+//! The process's one arena, which stays usable on both sides of a `fork`.
+
+use std::cell::RefCell;
+use std::io;
+use std::sync::{MutexGuard, OnceLock};
+
+use crate::Arena;
+use crate::arena::State;
+
+/// Address space per byte of RAM: blocks may spread out, since the gaps are free.
+const SPREAD: usize = 4;
+
+static GLOBAL: OnceLock<io::Result<Arena>> = OnceLock::new();
+
+thread_local! {
+    static FORKING: RefCell<Option<MutexGuard<'static, State>>> = const { RefCell::new(None) };
+}
+
+extern "C" fn before_fork() {
+    if let Some(Ok(arena)) = GLOBAL.get() {
+        FORKING.set(Some(arena.lock_for_fork()));
+    }
+}
+
+extern "C" fn after_fork() {
+    FORKING.set(None);
+}
+
+impl Arena {
+    /// The arena that is sized for this machine. It is made at the first call and never dropped.
+    pub fn global() -> Result<&'static Self, &'static io::Error> {
+        let arena = GLOBAL.get_or_init(|| {
+            // SAFETY: the handlers live as long as the process, and only take and release the lock.
+            unsafe { libc::pthread_atfork(Some(before_fork), Some(after_fork), Some(after_fork)) };
+            let machine = rustix::system::sysinfo();
+            Self::with_capacity(SPREAD * machine.totalram as usize * machine.mem_unit as usize)
+        });
+        arena.as_ref()
+    }
+}

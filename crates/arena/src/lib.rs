@@ -1,0 +1,26 @@
+//! A RAM allocator for tensors whose resident size follows its live blocks.
+//!
+//! `malloc` either keeps freed tensors, so that offloading frees nothing, or unmaps them, and the
+//! page faults slow a step badly. This arena does neither. It hands out best-fit ranges of one
+//! large reservation, and backs them with 2 MiB huge pages. When a block lands where no page is,
+//! an idle page is *moved* there, which costs about a twentieth of a fault. So the gaps between
+//! blocks take no memory, except within the pages that they share with live blocks.
+//!
+//! ```
+//! let arena = ebbtide_arena::Arena::with_capacity(1 << 30)?;
+//! let block = arena.allocate(3 << 20).expect("there is room");
+//! assert_eq!(arena.usage().allocated, 3 << 20);
+//! // SAFETY: the block came from this arena, and is not used again.
+//! unsafe { arena.free(block) };
+//! assert_eq!(arena.usage().allocated, 0);
+//! # Ok::<(), std::io::Error>(())
+//! ```
+
+#![allow(unsafe_code)]
+
+mod arena;
+mod global;
+mod mapping;
+mod pages;
+
+pub use arena::{Arena, ArenaUsage, Lease};

@@ -1,0 +1,116 @@
+//! The arena's address range, and every system call on it.
+
+use std::ffi::c_void;
+use std::io;
+use std::ops::Range;
+use std::ptr::{self, NonNull};
+
+use rustix::mm::{self, Advice, MapFlags, MprotectFlags, MremapFlags, ProtFlags};
+
+/// The size of a huge page: the unit in which memory is taken, moved and returned.
+pub(crate) const PAGE: usize = 2 << 20;
+
+/// Address space that costs nothing until opened, even under strict overcommit.
+pub(crate) struct Mapping {
+    unaligned: usize,
+    size: usize,
+}
+
+impl Mapping {
+    pub(crate) fn reserve(size: usize) -> io::Result<Self> {
+        // SAFETY: a new mapping, at an address of the kernel's choosing, touches nothing else.
+        let start = unsafe {
+            mm::mmap_anonymous(
+                ptr::null_mut(),
+                size + PAGE,
+                ProtFlags::empty(),
+                MapFlags::PRIVATE,
+            )
+        }?;
+        let mapping = Self {
+            unaligned: start.expose_provenance(),
+            size,
+        };
+        mapping.prefer_huge_pages(0..size);
+        Ok(mapping)
+    }
+
+    pub(crate) fn address(&self, offset: usize) -> NonNull<u8> {
+        NonNull::new(self.pointer(offset).cast()).expect("nothing is mapped at zero")
+    }
+
+    pub(crate) fn offset_of(&self, address: usize) -> Option<usize> {
+        address
+            .checked_sub(self.pointer(0).addr())
+            .filter(|&offset| offset < self.size)
+    }
+
+    /// Makes a range usable. The kernel refuses what it would refuse `malloc`.
+    pub(crate) fn open(&self, range: Range<usize>) -> io::Result<()> {
+        let access = MprotectFlags::READ | MprotectFlags::WRITE;
+        // SAFETY: the range is inside this mapping, and only gains access.
+        Ok(unsafe { mm::mprotect(self.pointer(range.start), range.len(), access) }?)
+    }
+
+    /// Gives a page's memory back to the system.
+    ///
+    /// # Safety
+    ///
+    /// No live block may touch the page.
+    pub(crate) unsafe fn discard(&self, page: usize) {
+        // SAFETY: the caller promises that nobody needs these bytes. A failure only costs memory.
+        let _ = unsafe { mm::madvise(self.pointer(page * PAGE), PAGE, Advice::LinuxDontNeed) };
+    }
+
+    /// Moves one open page's memory to another's address. Linux before 5.7 cannot.
+    ///
+    /// # Safety
+    ///
+    /// Neither page may hold bytes that anyone needs.
+    pub(crate) unsafe fn move_page(&self, from: usize, to: usize) -> io::Result<()> {
+        let (source, target) = (self.pointer(from * PAGE), self.pointer(to * PAGE));
+        let flags = MremapFlags::MAYMOVE | MremapFlags::DONTUNMAP;
+        // SAFETY: the caller gives up both pages' bytes, and both addresses stay mapped.
+        let Err(error) = (unsafe { mm::mremap_fixed(source, PAGE, PAGE, flags, target) }) else {
+            return Ok(());
+        };
+        let (access, flags) = (
+            ProtFlags::READ | ProtFlags::WRITE,
+            MapFlags::PRIVATE | MapFlags::FIXED_NOREPLACE,
+        );
+        // SAFETY: a failed move may have unmapped its target. This fills that gap and no other.
+        if unsafe { mm::mmap_anonymous(target, PAGE, access, flags) }
+            .is_ok_and(|filled| filled == target)
+        {
+            self.prefer_huge_pages(to * PAGE..(to + 1) * PAGE);
+        }
+        Err(error.into())
+    }
+
+    fn prefer_huge_pages(&self, range: Range<usize>) {
+        // SAFETY: this advice changes no contents. Without it the arena is slower, but correct.
+        let _ = unsafe {
+            mm::madvise(
+                self.pointer(range.start),
+                range.len(),
+                Advice::LinuxHugepage,
+            )
+        };
+    }
+
+    fn pointer(&self, offset: usize) -> *mut c_void {
+        ptr::with_exposed_provenance_mut(self.unaligned.next_multiple_of(PAGE) + offset)
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        // SAFETY: this is the range that `reserve` mapped, and blocks end with their arena.
+        let _ = unsafe {
+            mm::munmap(
+                ptr::with_exposed_provenance_mut(self.unaligned),
+                self.size + PAGE,
+            )
+        };
+    }
+}

@@ -1,0 +1,120 @@
+//! The arena's promises, checked against what the kernel reports.
+
+#![allow(unsafe_code)]
+
+use std::ptr::NonNull;
+
+use ebbtide_arena::Arena;
+
+const MIB: usize = 1 << 20;
+
+/// A block that is filled when made, and checked when freed.
+struct Block<'a> {
+    arena: &'a Arena,
+    start: NonNull<u8>,
+    size: usize,
+    fill: u8,
+}
+
+impl<'a> Block<'a> {
+    fn new(arena: &'a Arena, size: usize, fill: u8) -> Self {
+        let start = arena.allocate(size).unwrap();
+        // SAFETY: the block has `size` bytes, and is ours.
+        unsafe { start.write_bytes(fill, size) };
+        Self {
+            arena,
+            start,
+            size,
+            fill,
+        }
+    }
+}
+
+impl Drop for Block<'_> {
+    fn drop(&mut self) {
+        // SAFETY: the block is live and initialised until it is freed below.
+        let bytes = unsafe { std::slice::from_raw_parts(self.start.as_ptr(), self.size) };
+        assert!(bytes == vec![self.fill; self.size]);
+        // SAFETY: this is its last use.
+        unsafe { self.arena.free(self.start) };
+    }
+}
+
+fn resident_mib(start: NonNull<u8>, mib: usize) -> usize {
+    // SAFETY: sysconf only reads.
+    let page = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize;
+    let mut pages = vec![0; mib * MIB / page];
+    // SAFETY: the range is mapped, and `pages` has a byte for each of its pages.
+    assert_eq!(
+        unsafe { libc::mincore(start.as_ptr().cast(), mib * MIB, pages.as_mut_ptr()) },
+        0
+    );
+    pages.iter().filter(|&&state| state & 1 == 1).count() * page / MIB
+}
+
+#[test]
+fn a_block_that_fits_no_gap_takes_the_gaps_memory() {
+    let arena = Arena::with_capacity(256 * MIB).unwrap();
+    let lease = arena.lease();
+    let mut blocks: Vec<_> = (0..8)
+        .map(|fill| Block::new(&arena, 4 * MIB, fill))
+        .collect();
+    let start = blocks[0].start;
+    blocks.retain(|block| block.fill % 2 == 1);
+    blocks.push(Block::new(&arena, 16 * MIB, 9));
+    assert_eq!(resident_mib(start, 128), 32);
+
+    blocks.clear();
+    assert_eq!(resident_mib(start, 128), 32);
+    drop(lease);
+    assert_eq!(resident_mib(start, 128), 0);
+}
+
+#[test]
+fn blocks_keep_their_bytes_and_alignment_through_churn() {
+    let arena = Arena::with_capacity(512 * MIB).unwrap();
+    let _lease = arena.lease();
+    let mut random = fastrand::Rng::with_seed(1);
+    let mut blocks = Vec::new();
+    for round in 0..600 {
+        let size = random.usize(1..1 << [10, 17, 23][round % 3]);
+        let block = Block::new(&arena, size, round as u8);
+        assert!(
+            block
+                .start
+                .addr()
+                .get()
+                .is_multiple_of(if size < 65536 { 64 } else { 4096 })
+        );
+        assert!(arena.contains(block.start.addr().get()));
+        blocks.push(block);
+        if blocks.len() > 20 {
+            blocks.swap_remove(random.usize(..20));
+        }
+        assert_eq!(
+            arena.usage().allocated,
+            blocks.iter().map(|block| block.size).sum()
+        );
+    }
+}
+
+#[test]
+fn a_reading_gives_the_peak_since_the_last() {
+    let arena = Arena::with_capacity(64 * MIB).unwrap();
+    let _kept = Block::new(&arena, MIB, 1);
+    drop(Block::new(&arena, 5 * MIB, 2));
+    let usage = arena.usage();
+    assert_eq!(
+        (usage.allocated, usage.peak, usage.fragmentation),
+        (MIB, 6 * MIB, MIB)
+    );
+    assert_eq!(arena.usage().peak, MIB);
+}
+
+#[test]
+fn what_cannot_be_had_is_refused() {
+    let arena = Arena::with_capacity(64 * MIB).unwrap();
+    for size in [0, 65 * MIB, usize::MAX - 8191, usize::MAX] {
+        assert_eq!(arena.allocate(size), None);
+    }
+}
