@@ -45,10 +45,8 @@ fn resident_mib(start: NonNull<u8>, mib: usize) -> usize {
     let page = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize;
     let mut pages = vec![0; mib * MIB / page];
     // SAFETY: the range is mapped, and `pages` has a byte for each of its pages.
-    assert_eq!(
-        unsafe { libc::mincore(start.as_ptr().cast(), mib * MIB, pages.as_mut_ptr()) },
-        0
-    );
+    let status = unsafe { libc::mincore(start.as_ptr().cast(), mib * MIB, pages.as_mut_ptr()) };
+    assert_eq!(status, 0);
     pages.iter().filter(|&&state| state & 1 == 1).count() * page / MIB
 }
 

@@ -14,12 +14,15 @@ use crate::queue::Queue;
 use crate::transfer::Transfer;
 use crate::{DiskError, SpillFolder};
 
+/// A file and its size.
+type Slab = (Arc<File>, Bytes);
+
 /// Keeps each slab in a file of its own. Files and threads are made at first use.
 ///
 /// Memory that starts on a page boundary is copied in place, and any other through a buffer.
 pub struct DiskTier {
     folder: SpillFolder,
-    slabs: Mutex<Vec<Option<(Arc<File>, Bytes)>>>,
+    slabs: Mutex<Vec<Option<Slab>>>,
     queues: [Arc<Queue>; 2],
     /// A forked child shares the files, and has none of the threads.
     process: u32,

@@ -1,0 +1,67 @@
+// The C interface between the shim and Rust. src/abi.rs mirrors it: change both, and kAbiVersion.
+//
+// An `Error` is null on success. Otherwise it is a message that stays valid until the next call
+// that fails on the same thread. Neither an exception nor a panic crosses this border.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace ebbtide::abi {
+
+constexpr uint32_t kAbiVersion = 1;
+using Error = const char*;
+
+// A CUDA device's index, or this.
+constexpr int32_t kCpu = -1;
+
+// `key` is a c10::StorageImpl*, or null for a tensor that has no storage on the step's device.
+struct Storage {
+  void* key;
+  uint64_t bytes;
+};
+
+struct Stream {
+  int64_t id;
+  void* handle;
+};
+
+struct DeviceUsage {
+  uint64_t allocated;
+  uint64_t highest;
+  uint64_t ever_allocated;
+};
+
+// What the shim calls. `listener` is the one that was given to `enter`.
+struct Callbacks {
+  void* (*arena_allocate)(size_t bytes);
+  bool (*arena_free)(void* block);
+  Error (*allocating)(const void* listener, uint64_t bytes);
+  Error (*op_begin)(const void* listener, const char* name, const Storage* inputs, size_t count);
+  Error (*op_end)(const void* listener, const Storage* outputs, size_t count);
+  Error (*gradient_kept)(const void* listener, Storage gradient);
+  Error (*saved)(const void* listener, Storage storage);
+  Error (*used)(const void* listener, void* key);
+  Error (*save_dropped)(const void* listener, void* key);
+  void (*drop_listener)(const void* listener);
+};
+
+// What Rust calls.
+struct Table {
+  uint32_t abi_version;
+  Error (*install)(const Callbacks* callbacks);
+  Error (*serve_cpu_from)(size_t smallest_bytes);
+  Error (*enter)(const void* listener, int32_t device, uint64_t min_bytes, bool watch_ops);
+  Error (*leave)(bool* needs_ops);
+  void (*begin_skip)();
+  void (*end_skip)();
+  Error (*busiest_device)(int32_t* device);
+  Error (*device_usage)(int32_t device, DeviceUsage* usage);
+  Error (*current_stream)(int32_t device, Stream* stream);
+  bool (*is_unreachable)(void* key, uint64_t bytes, uint32_t saves);
+  void* (*address)(void* key);
+  Error (*allocate)(void* key, int64_t stream);
+  Error (*free)(void* key, int64_t stream);
+};
+
+}  // namespace ebbtide::abi

@@ -1,0 +1,92 @@
+// Swaps a storage's memory, and reads the device's allocator and streams. No CUDA header is needed.
+#include <c10/core/CachingDeviceAllocator.h>
+#include <c10/core/StreamGuard.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
+#include <c10/util/ScopeExit.h>
+
+#include "shim.h"
+
+namespace ebbtide {
+namespace {
+
+c10::StorageImpl& storage_at(void* key) { return *static_cast<c10::StorageImpl*>(key); }
+
+abi::DeviceUsage usage_of(c10::DeviceIndex device) {
+  c10::DeviceAllocator* allocator = c10::getDeviceAllocator(c10::kCUDA);
+  if (!allocator->initialized()) return {};
+  auto bytes = allocator->getDeviceStats(device).allocated_bytes[0];
+  return {uint64_t(bytes.current), uint64_t(bytes.peak), uint64_t(bytes.allocated)};
+}
+
+abi::Error device_usage(int32_t device, abi::DeviceUsage* usage) {
+  return guarded([&] { *usage = usage_of(device); });
+}
+
+// It neither starts CUDA nor touches a GPU.
+abi::Error busiest_device(int32_t* device) {
+  return guarded([&] {
+    *device = abi::kCpu;
+    if (!c10::impl::hasDeviceGuardImpl(c10::kCUDA)) return;
+    if (!c10::getDeviceAllocator(c10::kCUDA)->initialized()) return;
+    uint64_t most = 0;
+    c10::DeviceIndex count = c10::impl::VirtualGuardImpl(c10::kCUDA).deviceCount();
+    for (c10::DeviceIndex index = 0; index < count; ++index) {
+      if (uint64_t allocated = usage_of(index).allocated; allocated > most) {
+        most = allocated;
+        *device = index;
+      }
+    }
+  });
+}
+
+abi::Error current_stream(int32_t device, abi::Stream* stream) {
+  return guarded([&] {
+    c10::Stream current = c10::impl::VirtualGuardImpl(c10::kCUDA).getStream(device_of(device));
+    *stream = {current.id(), current.native_handle()};
+  });
+}
+
+// Whether `saves` aliases are all that can reach the storage, and its memory is its allocator's.
+bool is_unreachable(void* key, uint64_t bytes, uint32_t saves) {
+  c10::StorageImpl& storage = storage_at(key);
+  // A storage's Python object outlives the program's last reference to it, and holds a count.
+  // It is read on both sides of that count, in case another thread trades one for the other.
+  bool has_idle_object = storage.pyobj_slot()->has_unique_reference();
+  if (c10::raw::intrusive_ptr::use_count(&storage) != saves + has_idle_object) return false;
+  if (has_idle_object != storage.pyobj_slot()->has_unique_reference()) return false;
+  const c10::DataPtr& memory = storage._mutable_data_ptr_no_checks();
+  return storage.resizable() && storage.allocator() && storage.nbytes() == bytes && memory &&
+         memory.get() == memory.get_context();
+}
+
+void* address(void* key) { return storage_at(key)._mutable_data_ptr_no_checks().get(); }
+
+abi::Error allocate_storage(void* key, int64_t stream) {
+  return guarded([&] {
+    c10::StorageImpl& storage = storage_at(key);
+    c10::OptionalStreamGuard owner;
+    if (!storage.device().is_cpu()) {
+      owner.reset_stream(c10::Stream(c10::Stream::UNSAFE, storage.device(), stream));
+    }
+    is_reloading = true;
+    auto done = c10::make_scope_exit([] { is_reloading = false; });
+    storage.set_data_ptr_noswap(storage.allocator()->allocate(storage.nbytes()));
+  });
+}
+
+abi::Error free_storage(void* key, int64_t stream) {
+  c10::StorageImpl& storage = storage_at(key);
+  c10::Device device = storage.device();
+  // The size stays, so views keep their meaning.
+  c10::DataPtr memory = storage.set_data_ptr(c10::DataPtr(nullptr, device));
+  if (device.is_cpu()) return nullptr;
+  return guarded([&] {
+    // This does nothing if the block belongs to `stream`, as nearly all do. If it was allocated
+    // on another, it keeps that stream from reusing it while the save still reads it.
+    auto* allocator = c10::getDeviceAllocator(device.type());
+    allocator->recordStream(memory, c10::Stream(c10::Stream::UNSAFE, device, stream));
+  });
+}
+
+}  // namespace
+}  // namespace ebbtide

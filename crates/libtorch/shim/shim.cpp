@@ -1,0 +1,45 @@
+// The whole shim as one translation unit, because torch's headers take most of the compile time.
+// Python's headers must come before all others.
+#include "python.cpp"
+//
+#include "allocator.cpp"
+#include "device.cpp"
+#include "ops.cpp"
+#include "saves.cpp"
+#include "step.cpp"
+
+namespace ebbtide {
+namespace {
+
+// Rust calls it once.
+abi::Error install(const abi::Callbacks* callbacks) {
+  return guarded([&] {
+    rust = callbacks;
+    watch_forks();
+    install_engine();
+  });
+}
+
+}  // namespace
+
+extern "C" __attribute__((visibility("default"))) const abi::Table* ebbtide_shim_table() {
+  static const abi::Table table = {
+      .abi_version = abi::kAbiVersion,
+      .install = install,
+      .serve_cpu_from = serve_cpu_from,
+      .enter = enter,
+      .leave = leave,
+      .begin_skip = begin_skip,
+      .end_skip = end_skip,
+      .busiest_device = busiest_device,
+      .device_usage = device_usage,
+      .current_stream = current_stream,
+      .is_unreachable = is_unreachable,
+      .address = address,
+      .allocate = allocate_storage,
+      .free = free_storage,
+  };
+  return &table;
+}
+
+}  // namespace ebbtide

@@ -1,0 +1,88 @@
+//! The raw declarations of shim/abi.h, which says what they mean. Change both together.
+
+use std::ffi::{CStr, c_char, c_void};
+
+use crate::ShimError;
+
+pub(crate) const ABI_VERSION: u32 = 1;
+pub(crate) const CPU: i32 = -1;
+
+pub(crate) type Error = *const c_char;
+pub(crate) type Listener = *const c_void;
+pub(crate) type Key = *mut c_void;
+
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub(crate) struct Storage {
+    pub(crate) key: Key,
+    pub(crate) bytes: u64,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(crate) struct Stream {
+    pub(crate) id: i64,
+    pub(crate) handle: usize,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+pub(crate) struct DeviceUsage {
+    pub(crate) allocated: u64,
+    pub(crate) highest: u64,
+    pub(crate) ever_allocated: u64,
+}
+
+#[repr(C)]
+pub(crate) struct Callbacks {
+    pub(crate) arena_allocate: extern "C" fn(usize) -> *mut c_void,
+    pub(crate) arena_free: unsafe extern "C" fn(*mut c_void) -> bool,
+    pub(crate) allocating: unsafe extern "C" fn(Listener, u64) -> Error,
+    pub(crate) op_begin:
+        unsafe extern "C" fn(Listener, *const c_char, *const Storage, usize) -> Error,
+    pub(crate) op_end: unsafe extern "C" fn(Listener, *const Storage, usize) -> Error,
+    pub(crate) gradient_kept: unsafe extern "C" fn(Listener, Storage) -> Error,
+    pub(crate) saved: unsafe extern "C" fn(Listener, Storage) -> Error,
+    pub(crate) used: unsafe extern "C" fn(Listener, Key) -> Error,
+    pub(crate) save_dropped: unsafe extern "C" fn(Listener, Key) -> Error,
+    pub(crate) drop_listener: unsafe extern "C" fn(Listener),
+}
+
+/// An entry is safe to call if no argument can make it misbehave.
+#[repr(C)]
+pub(crate) struct Table {
+    pub(crate) abi_version: u32,
+    pub(crate) install: extern "C" fn(&'static Callbacks) -> Status,
+    pub(crate) serve_cpu_from: unsafe extern "C" fn(usize) -> Status,
+    pub(crate) enter: unsafe extern "C" fn(Listener, i32, u64, bool) -> Status,
+    pub(crate) leave: extern "C" fn(&mut bool) -> Status,
+    pub(crate) begin_skip: extern "C" fn(),
+    pub(crate) end_skip: extern "C" fn(),
+    pub(crate) busiest_device: extern "C" fn(&mut i32) -> Status,
+    pub(crate) device_usage: extern "C" fn(i32, &mut DeviceUsage) -> Status,
+    pub(crate) current_stream: extern "C" fn(i32, &mut Stream) -> Status,
+    pub(crate) is_unreachable: unsafe extern "C" fn(Key, u64, u32) -> bool,
+    pub(crate) address: unsafe extern "C" fn(Key) -> usize,
+    pub(crate) allocate: unsafe extern "C" fn(Key, i64) -> Status,
+    pub(crate) free: unsafe extern "C" fn(Key, i64) -> Status,
+}
+
+/// An [`Error`] from the shim. Check it before the next call.
+#[repr(transparent)]
+#[must_use]
+pub(crate) struct Status(Error);
+
+impl Status {
+    pub(crate) fn check(self) -> Result<(), ShimError> {
+        if self.0.is_null() {
+            return Ok(());
+        }
+        // SAFETY: only the shim makes a `Status`, and it keeps the message until its next failure
+        // on this thread.
+        Err(ShimError::Torch(
+            unsafe { CStr::from_ptr(self.0) }
+                .to_string_lossy()
+                .into_owned(),
+        ))
+    }
+}

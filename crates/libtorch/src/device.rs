@@ -1,0 +1,280 @@
+//! libtorch's side of residency.
+
+use std::fmt;
+use std::ptr;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use ebbtide_arena::Arena;
+use ebbtide_ir::{Bytes, StorageKey, StorageRef};
+use ebbtide_residency::{Device, DeviceError, DeviceMemory, RawMemory, Stream, Usage};
+use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
+
+use crate::{Shim, ShimError, abi, ram};
+
+/// Even a perfectly packed arena ends in two part-filled pages, so evicting cannot win these back.
+const UNAVOIDABLE_FRAGMENTATION: Bytes = Bytes::mib(4);
+
+/// Where a model trains.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum DeviceId {
+    /// In RAM.
+    Cpu,
+    /// On the CUDA device with this index.
+    Cuda(usize),
+}
+
+impl DeviceId {
+    pub(crate) fn index(self) -> i32 {
+        match self {
+            Self::Cpu => abi::CPU,
+            Self::Cuda(index) => i32::try_from(index).unwrap_or(i32::MAX),
+        }
+    }
+}
+
+impl fmt::Display for DeviceId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Cpu => write!(f, "cpu"),
+            Self::Cuda(index) => write!(f, "cuda:{index}"),
+        }
+    }
+}
+
+/// A [`Device`] over the storages that autograd has saved on one torch device.
+pub struct TorchDevice {
+    shim: Shim,
+    id: DeviceId,
+    memory: Memory,
+    saved: Mutex<FxHashMap<StorageKey, Saved>>,
+    is_watching_ops: AtomicBool,
+}
+
+enum Memory {
+    Ram(&'static Arena),
+    Cuda {
+        last_reading: Mutex<abi::DeviceUsage>,
+    },
+}
+
+/// The shim's saves keep a storage alive for as long as it has one of these.
+#[derive(Clone, Copy)]
+struct Saved {
+    saves: u32,
+    bytes: Bytes,
+    stream: abi::Stream,
+    is_on_one_stream: bool,
+}
+
+impl TorchDevice {
+    /// # Safety
+    ///
+    /// The device's methods swap and lend torch's memory with no further check. So only a
+    /// `ResidencyManager` may call them, fed by the events of [`Shim::observe`] for this device,
+    /// and with a tier for this kind of memory.
+    pub unsafe fn new(shim: Shim, id: DeviceId) -> Result<Self, ShimError> {
+        let memory = match id {
+            DeviceId::Cpu => Memory::Ram(ram::arena()?),
+            DeviceId::Cuda(_) => Memory::Cuda {
+                last_reading: Mutex::default(),
+            },
+        };
+        let device = Self {
+            shim,
+            id,
+            memory,
+            saved: Mutex::default(),
+            is_watching_ops: AtomicBool::new(true),
+        };
+        // This fails if torch has no such device.
+        device.stream()?;
+        Ok(device)
+    }
+
+    /// Which device this is.
+    pub fn id(&self) -> DeviceId {
+        self.id
+    }
+
+    pub(crate) fn set_watching_ops(&self, watching: bool) {
+        self.is_watching_ops.store(watching, Relaxed);
+    }
+
+    pub(crate) fn add_save(&self, storage: StorageRef) {
+        let stream = self.stream();
+        let mut saved = self.saved.lock();
+        let first = Saved {
+            saves: 0,
+            bytes: storage.bytes,
+            stream: *stream.as_ref().unwrap_or(&abi::Stream::default()),
+            is_on_one_stream: true,
+        };
+        let saved = saved.entry(storage.key).or_insert(first);
+        saved.saves += 1;
+        saved.bytes = storage.bytes;
+        saved.is_on_one_stream &= stream.is_ok_and(|stream| stream == saved.stream);
+    }
+
+    /// Calls `died` if that was the storage's last save, while its stream can still be asked for.
+    pub(crate) fn remove_save<T>(&self, key: StorageKey, died: impl FnOnce() -> T) -> Option<T> {
+        let is_last = self.saved.lock().get_mut(&key).is_some_and(|saved| {
+            saved.saves -= 1;
+            saved.saves == 0
+        });
+        is_last.then(|| {
+            let outcome = died();
+            let mut saved = self.saved.lock();
+            if saved.get(&key).is_some_and(|saved| saved.saves == 0) {
+                saved.remove(&key);
+            }
+            outcome
+        })
+    }
+
+    fn saved(&self, key: StorageKey) -> (abi::Key, Saved) {
+        let saved = *self
+            .saved
+            .lock()
+            .get(&key)
+            .expect("only saved storages are bound");
+        (ptr::with_exposed_provenance_mut(key.0), saved)
+    }
+
+    fn stream(&self) -> Result<abi::Stream, ShimError> {
+        let mut stream = abi::Stream::default();
+        if self.id != DeviceId::Cpu {
+            (self.shim.0.current_stream)(self.id.index(), &mut stream).check()?;
+        }
+        Ok(stream)
+    }
+
+    fn to_residency(&self, stream: abi::Stream) -> Stream {
+        if self.id == DeviceId::Cpu {
+            Stream::Host
+        } else {
+            Stream::Native(stream.handle)
+        }
+    }
+
+    fn cuda_usage(&self, last_reading: &Mutex<abi::DeviceUsage>) -> Usage {
+        let mut now = *last_reading.lock();
+        // A failed reading leaves the last one standing.
+        let _ = (self.shim.0.device_usage)(self.id.index(), &mut now);
+        let last = std::mem::replace(&mut *last_reading.lock(), now);
+        let peak = cuda_peak_between(last, now, self.is_watching_ops.load(Relaxed));
+        Usage {
+            allocated: Bytes(now.allocated),
+            peak: Bytes(peak),
+            fragmentation: Bytes::ZERO,
+        }
+    }
+}
+
+/// The allocator's own peak belongs to the user, so it is read and never reset.
+fn cuda_peak_between(last: abi::DeviceUsage, now: abi::DeviceUsage, is_within_one_op: bool) -> u64 {
+    let known = last.allocated.max(now.allocated);
+    if now.highest > last.highest {
+        return now.highest;
+    }
+    // As if nothing had been freed first: close for one op, and far too high for many.
+    let bound = last.allocated + now.ever_allocated.saturating_sub(last.ever_allocated);
+    if is_within_one_op {
+        bound.min(now.highest).max(known)
+    } else {
+        known
+    }
+}
+
+impl Device for TorchDevice {
+    fn may_move(&self, storage: StorageKey, bytes: Bytes) -> bool {
+        let (key, saved) = self.saved(storage);
+        // SAFETY: a bound storage is alive, because its last save waits for it to be forgotten.
+        let is_unreachable = saved.is_on_one_stream
+            && unsafe { (self.shim.0.is_unreachable)(key, bytes.0, saved.saves) };
+        match self.memory {
+            // A block from before the arena is not counted, so moving it would gain nothing.
+            // SAFETY: as above.
+            Memory::Ram(arena) => {
+                is_unreachable && arena.contains(unsafe { (self.shim.0.address)(key) })
+            }
+            Memory::Cuda { .. } => is_unreachable,
+        }
+    }
+
+    fn memory(&self, storage: StorageKey) -> DeviceMemory {
+        let (key, saved) = self.saved(storage);
+        // SAFETY: the manager lends only a resident storage that the program cannot reach, and
+        // waits for the copy before it frees the memory or lets a use or a death go on.
+        DeviceMemory::Raw(unsafe {
+            RawMemory::new((self.shim.0.address)(key), saved.bytes.0 as usize)
+        })
+    }
+
+    fn allocate(&self, storage: StorageKey, _bytes: Bytes) -> Result<(), DeviceError> {
+        let (key, saved) = self.saved(storage);
+        // SAFETY: the storage is alive, and nobody reads it until the manager has filled it.
+        let allocated = unsafe { (self.shim.0.allocate)(key, saved.stream.id) };
+        allocated
+            .check()
+            .map_err(|error| DeviceError(error.to_string()))
+    }
+
+    fn free(&self, storage: StorageKey) {
+        let (key, saved) = self.saved(storage);
+        // SAFETY: the storage is alive, and only a use, which restores it first, can reach it.
+        // The memory is freed whatever the status says.
+        let _ = unsafe { (self.shim.0.free)(key, saved.stream.id) };
+    }
+
+    fn usage(&self) -> Usage {
+        match &self.memory {
+            Memory::Ram(arena) => {
+                let usage = arena.usage();
+                Usage {
+                    allocated: Bytes(usage.allocated as u64),
+                    peak: Bytes(usage.peak as u64),
+                    fragmentation: Bytes(usage.fragmentation as u64)
+                        .saturating_sub(UNAVOIDABLE_FRAGMENTATION),
+                }
+            }
+            Memory::Cuda { last_reading } => self.cuda_usage(last_reading),
+        }
+    }
+
+    fn announces_allocations(&self) -> bool {
+        self.id == DeviceId::Cpu
+    }
+
+    fn current_stream(&self) -> Stream {
+        // Waiting on the host is right for any stream.
+        self.stream()
+            .map_or(Stream::Host, |stream| self.to_residency(stream))
+    }
+
+    fn owner_stream(&self, storage: StorageKey) -> Stream {
+        self.to_residency(self.saved(storage).1.stream)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_cuda_peak_is_exact_when_it_is_a_record_and_bounded_otherwise() {
+        let reading = |allocated, highest, ever_allocated| abi::DeviceUsage {
+            allocated,
+            highest,
+            ever_allocated,
+        };
+        let last = reading(10, 50, 100);
+        assert_eq!(cuda_peak_between(last, reading(12, 60, 200), true), 60);
+        assert_eq!(cuda_peak_between(last, reading(12, 50, 108), true), 18);
+        assert_eq!(cuda_peak_between(last, reading(12, 50, 900), true), 50);
+        assert_eq!(cuda_peak_between(last, reading(12, 50, 900), false), 12);
+        // The user has reset the statistics.
+        assert_eq!(cuda_peak_between(last, reading(12, 12, 0), true), 12);
+    }
+}

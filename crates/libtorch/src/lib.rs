@@ -1,0 +1,19 @@
+//! The border with libtorch: a thin C++ shim, and its safe wrapper. It holds no policy.
+//!
+//! A [`Shim`] reports a step's events to an [`EventSink`], and a [`TorchDevice`] swaps the memory
+//! of the storages that autograd has saved. One binary of the shim fits one minor version of
+//! torch, so it is either linked in (the `linked` feature) or compiled from [`SHIM_SOURCES`] and
+//! loaded.
+
+#![allow(unsafe_code)]
+
+mod abi;
+mod device;
+mod listener;
+mod ram;
+mod shim;
+
+pub use device::{DeviceId, TorchDevice};
+pub use listener::EventSink;
+pub use ram::RamLease;
+pub use shim::{Observation, SHIM_SOURCES, Shim, ShimError, Skipping};

@@ -1,0 +1,163 @@
+//! The functions that the shim calls, which turn its reports into events.
+
+use std::cell::RefCell;
+use std::error::Error;
+use std::ffi::{CStr, CString, c_char};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::{ptr, slice};
+
+use ebbtide_ir::{Bytes, Event, StorageKey, StorageRef};
+use smallvec::SmallVec;
+
+use crate::{TorchDevice, abi, ram};
+
+/// Takes a step's events, on any thread.
+pub trait EventSink: Send + Sync {
+    /// An error from a save or a use becomes an exception there. Others wait for the step's end.
+    fn on_event(&self, event: Event<'_>) -> Result<(), Box<dyn Error>>;
+}
+
+pub(crate) struct Listener {
+    pub(crate) device: Arc<TorchDevice>,
+    pub(crate) sink: Arc<dyn EventSink>,
+}
+
+pub(crate) static CALLBACKS: abi::Callbacks = abi::Callbacks {
+    arena_allocate: ram::allocate,
+    arena_free: ram::free,
+    allocating,
+    op_begin,
+    op_end,
+    gradient_kept,
+    saved,
+    used,
+    save_dropped,
+    drop_listener,
+};
+
+impl abi::Storage {
+    fn get(self) -> Option<StorageRef> {
+        let key = StorageKey(self.key.expose_provenance());
+        (!self.key.is_null()).then_some(StorageRef {
+            key,
+            bytes: Bytes(self.bytes),
+        })
+    }
+}
+
+/// Runs `work`, and turns its error or panic into a message that can cross the border.
+///
+/// # Safety
+///
+/// `listener` must have been given to `enter`, and not yet to `drop_listener`.
+unsafe fn answer(
+    listener: abi::Listener,
+    work: impl FnOnce(&Listener) -> Result<(), Box<dyn Error>>,
+) -> abi::Error {
+    thread_local! {
+        static MESSAGE: RefCell<CString> = RefCell::default();
+    }
+    // SAFETY: the caller promises a live listener.
+    let listener = unsafe { &*listener.cast::<Listener>() };
+    let error = match catch_unwind(AssertUnwindSafe(|| work(listener))) {
+        Ok(Ok(())) => return ptr::null(),
+        Ok(Err(error)) => error.to_string(),
+        Err(_) => "an internal error, printed above, stopped this step; please report it".into(),
+    };
+    let kept = MESSAGE.try_with(|message| {
+        message.replace(CString::new(error.replace('\0', " ")).unwrap_or_default());
+        message.borrow().as_ptr()
+    });
+    kept.unwrap_or(c"an error occurred while a thread was ending".as_ptr())
+}
+
+unsafe extern "C" fn allocating(listener: abi::Listener, bytes: u64) -> abi::Error {
+    // No machine has more, and the allocator will say so.
+    let bytes = Bytes(bytes).min(ebbtide_ir::Trace::MAX_BYTES);
+    // SAFETY: the shim's step owns the listener throughout the call.
+    unsafe { answer(listener, |it| it.sink.on_event(Event::Allocating(bytes))) }
+}
+
+unsafe extern "C" fn op_begin(
+    listener: abi::Listener,
+    name: *const c_char,
+    inputs: *const abi::Storage,
+    count: usize,
+) -> abi::Error {
+    // SAFETY: the shim keeps the listener, the name and the array alive throughout the call.
+    unsafe {
+        let name = &CStr::from_ptr(name).to_string_lossy();
+        let inputs = slice::from_raw_parts(inputs, count).iter();
+        let inputs = &inputs
+            .filter_map(|input| input.get())
+            .collect::<SmallVec<[_; 8]>>();
+        answer(listener, |it| {
+            it.sink.on_event(Event::OpBegin { name, inputs })
+        })
+    }
+}
+
+unsafe extern "C" fn op_end(
+    listener: abi::Listener,
+    outputs: *const abi::Storage,
+    count: usize,
+) -> abi::Error {
+    // SAFETY: the shim keeps the listener and the array alive throughout the call.
+    unsafe {
+        let outputs = slice::from_raw_parts(outputs, count).iter();
+        let outputs = &outputs
+            .map(|output| output.get())
+            .collect::<SmallVec<[_; 8]>>();
+        answer(listener, |it| it.sink.on_event(Event::OpEnd { outputs }))
+    }
+}
+
+unsafe extern "C" fn gradient_kept(listener: abi::Listener, gradient: abi::Storage) -> abi::Error {
+    let report = |it: &Listener| {
+        gradient
+            .get()
+            .map_or(Ok(()), |kept| it.sink.on_event(Event::GradientKept(kept)))
+    };
+    // SAFETY: the shim's step owns the listener throughout the call.
+    unsafe { answer(listener, report) }
+}
+
+unsafe extern "C" fn saved(listener: abi::Listener, storage: abi::Storage) -> abi::Error {
+    let report = |it: &Listener| {
+        let storage = storage.get().ok_or("a save has no storage")?;
+        it.device.add_save(storage);
+        it.sink.on_event(Event::Saved(storage))
+    };
+    // SAFETY: the save keeps the step, and so the listener, alive.
+    unsafe { answer(listener, report) }
+}
+
+unsafe extern "C" fn used(listener: abi::Listener, key: abi::Key) -> abi::Error {
+    let key = StorageKey(key.addr());
+    let report = |it: &Listener| {
+        it.sink.on_event(Event::Used(key))?;
+        // Raw kernels and compiled graphs write without a trace, so any use may be a write.
+        it.sink.on_event(Event::Written(key))
+    };
+    // SAFETY: the save keeps the step, and so the listener, alive.
+    unsafe { answer(listener, report) }
+}
+
+unsafe extern "C" fn save_dropped(listener: abi::Listener, key: abi::Key) -> abi::Error {
+    let key = StorageKey(key.addr());
+    let report = |it: &Listener| {
+        it.device
+            .remove_save(key, || it.sink.on_event(Event::Died(key)))
+            .unwrap_or(Ok(()))
+    };
+    // SAFETY: the save keeps the step, and so the listener, alive.
+    unsafe { answer(listener, report) }
+}
+
+unsafe extern "C" fn drop_listener(listener: abi::Listener) {
+    // SAFETY: this is the box that `observe` gave to the shim, which returns it once.
+    let listener = unsafe { Box::from_raw(listener.cast::<Listener>().cast_mut()) };
+    // A panic has printed its message, and must not unwind into C++.
+    let _ = catch_unwind(AssertUnwindSafe(|| drop(listener)));
+}

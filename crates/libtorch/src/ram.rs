@@ -1,0 +1,82 @@
+//! Puts torch's CPU tensors in the arena, for as long as a session needs them there.
+
+use std::ffi::c_void;
+use std::ptr::{self, NonNull};
+
+use ebbtide_arena::{Arena, Lease};
+use ebbtide_ir::Bytes;
+use parking_lot::Mutex;
+
+use crate::{Shim, ShimError};
+
+/// Smaller tensors stay with `malloc` and are not counted, like the graph's own nodes. Serving
+/// them would slow a step that is bound by dispatch.
+const SMALLEST_COUNTED: Bytes = Bytes(4096);
+
+/// The smallest block that each open lease needs served.
+static THRESHOLDS: Mutex<Vec<usize>> = Mutex::new(Vec::new());
+
+/// While one lives, CPU tensors come from the arena. The last to go returns its idle pages.
+pub struct RamLease {
+    shim: Shim,
+    threshold: usize,
+    _pages: Lease<'static>,
+}
+
+pub(crate) fn arena() -> Result<&'static Arena, ShimError> {
+    Arena::global().map_err(|error| ShimError::NoAddressSpace(error.to_string()))
+}
+
+impl RamLease {
+    /// Serves at least the storages of `min_bytes` or more.
+    pub fn new(shim: Shim, min_bytes: Bytes) -> Result<Self, ShimError> {
+        let threshold = min_bytes.clamp(Bytes(1), SMALLEST_COUNTED).0 as usize;
+        let lease = Self {
+            shim,
+            threshold,
+            _pages: arena()?.lease(),
+        };
+        update_thresholds(shim, |thresholds| thresholds.push(threshold))?;
+        Ok(lease)
+    }
+}
+
+impl Drop for RamLease {
+    fn drop(&mut self) {
+        // It fails only if the arena is not torch's allocator, and then nothing is being served.
+        let _ = update_thresholds(self.shim, |thresholds| {
+            if let Some(index) = thresholds.iter().position(|&other| other == self.threshold) {
+                thresholds.swap_remove(index);
+            }
+        });
+    }
+}
+
+fn update_thresholds(shim: Shim, change: impl FnOnce(&mut Vec<usize>)) -> Result<(), ShimError> {
+    let mut thresholds = THRESHOLDS.lock();
+    change(&mut thresholds);
+    let smallest = thresholds.iter().copied().min().unwrap_or(usize::MAX);
+    // SAFETY: the lock makes this the only call.
+    unsafe { (shim.0.serve_cpu_from)(smallest) }.check()
+}
+
+pub(crate) extern "C" fn allocate(bytes: usize) -> *mut c_void {
+    let block = Arena::global().ok().and_then(|arena| arena.allocate(bytes));
+    block.map_or(ptr::null_mut(), |block| block.as_ptr().cast())
+}
+
+/// Frees a block if it is the arena's, and says whether it was.
+///
+/// # Safety
+///
+/// A block of the arena must be live, and never used again.
+pub(crate) unsafe extern "C" fn free(block: *mut c_void) -> bool {
+    let arena = Arena::global()
+        .ok()
+        .filter(|arena| arena.contains(block.addr()));
+    // SAFETY: the caller gives the block up.
+    arena
+        .zip(NonNull::new(block))
+        .map(|(arena, block)| unsafe { arena.free(block.cast()) })
+        .is_some()
+}

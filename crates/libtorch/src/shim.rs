@@ -1,0 +1,181 @@
+//! Finding the shim, and turning its reports on and off.
+
+use std::marker::PhantomData;
+use std::path::Path;
+use std::sync::Arc;
+
+use ebbtide_ir::Bytes;
+use parking_lot::Mutex;
+
+use crate::abi::{ABI_VERSION, Table};
+use crate::listener::{CALLBACKS, Listener};
+use crate::{DeviceId, EventSink, TorchDevice};
+
+macro_rules! sources {
+    ($($name:literal),*) => { &[$(($name, include_str!(concat!("../shim/", $name)))),*] };
+}
+
+/// The shim's files, by name. Compile `shim.cpp` as C++20 with `NDEBUG`, and for a Python
+/// process with `EBBTIDE_PYTHON`; link it to `torch_cpu` and `c10`.
+pub const SHIM_SOURCES: &[(&str, &str)] = sources![
+    "abi.h",
+    "shim.h",
+    "shim.cpp",
+    "allocator.cpp",
+    "device.cpp",
+    "ops.cpp",
+    "python.cpp",
+    "saves.cpp",
+    "step.cpp"
+];
+
+/// A failure at the border with libtorch.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum ShimError {
+    /// The shim's library would not load.
+    #[error("cannot load ebbtide's libtorch shim: {0}; delete that file to have it compiled again")]
+    Load(String),
+    /// The arena could not reserve its address range.
+    #[error(
+        "cannot reserve address space for CPU tensors: {0}; lift the limit on virtual memory (ulimit -v)"
+    )]
+    NoAddressSpace(String),
+    /// libtorch threw an exception.
+    #[error("{0}")]
+    Torch(String),
+}
+
+/// The process's one shim. Its hooks stay installed, and do nothing outside a step.
+#[derive(Clone, Copy)]
+pub struct Shim(pub(crate) &'static Table);
+
+type EntryPoint = unsafe extern "C" fn() -> &'static Table;
+
+impl Shim {
+    /// The shim that was compiled into this program.
+    #[cfg(feature = "linked")]
+    pub fn linked() -> Result<Self, ShimError> {
+        unsafe extern "C" {
+            safe fn ebbtide_shim_table() -> &'static Table;
+        }
+        Self::install_once(|| Ok(ebbtide_shim_table()))
+    }
+
+    /// Loads a compiled shim for good, unless the process has one already.
+    ///
+    /// # Safety
+    ///
+    /// `library` must have been compiled from [`SHIM_SOURCES`], for the libtorch in this process.
+    pub unsafe fn load(library: &Path) -> Result<Self, ShimError> {
+        // SAFETY: the caller vouches for the library, so the symbol has this type. The library is
+        // leaked, so its table lives for ever.
+        Self::install_once(|| unsafe {
+            let failed = |error: libloading::Error| {
+                let cause = std::error::Error::source(&error)
+                    .map_or_else(|| error.to_string(), ToString::to_string);
+                ShimError::Load(cause)
+            };
+            let library = Box::leak(Box::new(libloading::Library::new(library).map_err(failed)?));
+            Ok(library
+                .get::<EntryPoint>("ebbtide_shim_table")
+                .map_err(failed)?())
+        })
+    }
+
+    fn install_once(
+        find: impl FnOnce() -> Result<&'static Table, ShimError>,
+    ) -> Result<Self, ShimError> {
+        static INSTALLED: Mutex<Option<Shim>> = Mutex::new(None);
+        let mut installed = INSTALLED.lock();
+        if let Some(shim) = *installed {
+            return Ok(shim);
+        }
+        let table = find()?;
+        if table.abi_version != ABI_VERSION {
+            return Err(ShimError::Load(
+                "it is from another version of ebbtide".into(),
+            ));
+        }
+        (table.install)(&CALLBACKS).check()?;
+        Ok(*installed.insert(Self(table)))
+    }
+
+    /// The GPU on which torch has allocated most, or the CPU if there is none.
+    pub fn busiest_device(self) -> Result<DeviceId, ShimError> {
+        let mut index = 0;
+        (self.0.busiest_device)(&mut index).check()?;
+        Ok(usize::try_from(index).map_or(DeviceId::Cpu, DeviceId::Cuda))
+    }
+
+    /// Reports this thread's step to `sink`, and the backward passes that the thread starts.
+    ///
+    /// Storages under `min_bytes` are never reported as saved. Ops and new gradients are reported
+    /// only if `watch_ops`. Saves keep `sink` alive, and go on reporting to it after the step.
+    pub fn observe(
+        self,
+        device: &Arc<TorchDevice>,
+        sink: Arc<dyn EventSink>,
+        min_bytes: Bytes,
+        watch_ops: bool,
+    ) -> Result<Observation, ShimError> {
+        device.set_watching_ops(watch_ops);
+        let listener = Box::into_raw(Box::new(Listener {
+            device: Arc::clone(device),
+            sink,
+        }));
+        // SAFETY: the shim owns the listener from here, and hands it to `drop_listener` once.
+        unsafe { (self.0.enter)(listener.cast(), device.id().index(), min_bytes.0, watch_ops) }
+            .check()?;
+        Ok(Observation {
+            shim: self,
+            stays_on_its_thread: PhantomData,
+        })
+    }
+
+    /// Reports none of this thread's saves and ops, nor their backward ops, while the guard lives.
+    pub fn skip(self) -> Skipping {
+        (self.0.begin_skip)();
+        Skipping {
+            shim: self,
+            stays_on_its_thread: PhantomData,
+        }
+    }
+}
+
+/// A step that is being reported. Dropping it ends that.
+pub struct Observation {
+    shim: Shim,
+    stays_on_its_thread: PhantomData<*const ()>,
+}
+
+impl Observation {
+    /// Ends the reports, with any error from a hook that could not raise it.
+    ///
+    /// It says whether the step had saves that can be seen only while ops are watched.
+    pub fn end(self) -> Result<bool, ShimError> {
+        let mut needs_ops = false;
+        let shim = std::mem::ManuallyDrop::new(self).shim;
+        (shim.0.leave)(&mut needs_ops).check()?;
+        Ok(needs_ops)
+    }
+}
+
+impl Drop for Observation {
+    fn drop(&mut self) {
+        // The step is being abandoned for another error, which matters more.
+        let _ = (self.shim.0.leave)(&mut false);
+    }
+}
+
+/// A region that is not reported.
+pub struct Skipping {
+    shim: Shim,
+    stays_on_its_thread: PhantomData<*const ()>,
+}
+
+impl Drop for Skipping {
+    fn drop(&mut self) {
+        (self.shim.0.end_skip)();
+    }
+}
