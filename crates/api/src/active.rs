@@ -1,0 +1,38 @@
+//! The session that is entered on this thread.
+
+use std::cell::RefCell;
+
+use crate::OffloadSession;
+
+thread_local! {
+    static ACTIVE: RefCell<Option<OffloadSession>> = const { RefCell::new(None) };
+}
+
+pub(crate) fn get() -> Option<OffloadSession> {
+    ACTIVE.with_borrow(Clone::clone)
+}
+
+/// Makes a session the active one until it is dropped.
+pub(crate) struct Activation(());
+
+impl Activation {
+    pub(crate) fn new(session: OffloadSession) -> Self {
+        ACTIVE.set(Some(session));
+        Self(())
+    }
+}
+
+impl Drop for Activation {
+    fn drop(&mut self) {
+        // A step may be dropped as its thread ends, after this variable.
+        let _ = ACTIVE.try_with(RefCell::take);
+    }
+}
+
+/// Runs `region`, keeping whatever it saves for backward on the device.
+///
+/// What it runs and saves may vary between steps. Outside a session it only runs `region`.
+pub fn skip_offload<T>(region: impl FnOnce() -> T) -> T {
+    let _skipping = get().map(|session| session.shim().skip());
+    region()
+}

@@ -1,0 +1,166 @@
+//! A session's settings, and their checking.
+
+use std::fmt;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use ebbtide_executor::EngineConfig;
+use ebbtide_ir::Bytes;
+use ebbtide_planner::{DEFAULT_PLANNER, Planner, planner_by_name};
+use ebbtide_tier_disk::SpillFolder;
+
+use crate::{Device, Error};
+
+/// A session's settings. They are checked when the session is made.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct OffloadConfig {
+    budget_mb: Option<f64>,
+    host_cap_mb: Option<f64>,
+    planner: PlannerChoice,
+    spill_dir: Option<PathBuf>,
+    strict: bool,
+    min_storage_bytes: u64,
+    device: Option<Device>,
+}
+
+#[derive(Clone)]
+enum PlannerChoice {
+    Named(String),
+    Own(Arc<dyn Planner>),
+}
+
+impl fmt::Debug for PlannerChoice {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Named(name) => name,
+            Self::Own(_) => "<own planner>",
+        })
+    }
+}
+
+/// Settings that have been checked.
+pub(crate) struct Settings {
+    pub(crate) engine: EngineConfig,
+    pub(crate) spill_folder: Option<SpillFolder>,
+    pub(crate) min_storage: Bytes,
+    pub(crate) device: Option<Device>,
+}
+
+impl Default for OffloadConfig {
+    fn default() -> Self {
+        Self {
+            budget_mb: None,
+            host_cap_mb: None,
+            planner: PlannerChoice::Named(DEFAULT_PLANNER.into()),
+            spill_dir: None,
+            strict: false,
+            min_storage_bytes: 65536,
+            device: None,
+        }
+    }
+}
+
+impl OffloadConfig {
+    /// The defaults. A budget must be added.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// The budget, in MiB: the most that a step may add to the device's memory, apart from new
+    /// gradients.
+    pub fn max_resident_activation_mb(self, mib: f64) -> Self {
+        Self {
+            budget_mb: Some(mib),
+            ..self
+        }
+    }
+
+    /// A cap on pinned memory or disk space, in MiB. It reserves nothing. The default is 65536.
+    pub fn max_offload_activation_mb(self, mib: f64) -> Self {
+        Self {
+            host_cap_mb: Some(mib),
+            ..self
+        }
+    }
+
+    /// A planner of your own. Its schedules are checked before they run.
+    pub fn planner(self, planner: Arc<dyn Planner>) -> Self {
+        Self {
+            planner: PlannerChoice::Own(planner),
+            ..self
+        }
+    }
+
+    /// A built-in planner: `"overlap"`, the default, or `"greedy"`.
+    pub fn planner_name(self, name: impl Into<String>) -> Self {
+        Self {
+            planner: PlannerChoice::Named(name.into()),
+            ..self
+        }
+    }
+
+    /// Where CPU training spills. The default is the temporary folder, if that is on a disk.
+    pub fn spill_dir(self, folder: impl Into<PathBuf>) -> Self {
+        Self {
+            spill_dir: Some(folder.into()),
+            ..self
+        }
+    }
+
+    /// Makes errors of an unreachable budget, a failed offload and a departure from the trace.
+    pub fn strict(self, strict: bool) -> Self {
+        Self { strict, ..self }
+    }
+
+    /// Smaller storages never move. The default is 65536.
+    pub fn min_storage_bytes(self, bytes: u64) -> Self {
+        Self {
+            min_storage_bytes: bytes,
+            ..self
+        }
+    }
+
+    /// The device whose memory is budgeted. The default is the GPU on which torch has allocated
+    /// most when the first step starts, or the CPU if there is none.
+    pub fn device(self, device: Device) -> Self {
+        Self {
+            device: Some(device),
+            ..self
+        }
+    }
+
+    /// Checks the values that have been set, as making a session would.
+    pub fn validate(&self) -> Result<(), Error> {
+        let with_any_budget = self
+            .clone()
+            .max_resident_activation_mb(self.budget_mb.unwrap_or(0.0));
+        with_any_budget.into_settings().map(drop)
+    }
+
+    pub(crate) fn into_settings(self) -> Result<Settings, Error> {
+        let size = |setting, value| Bytes::from_mib(value).ok_or(Error::BadSize { setting, value });
+        let mut engine = EngineConfig::new(size(
+            "max_resident_activation_mb",
+            self.budget_mb.ok_or(Error::NoBudget)?,
+        )?);
+        if let Some(cap) = self.host_cap_mb {
+            engine.host_cap = size("max_offload_activation_mb", cap)?;
+        }
+        engine.strict = self.strict;
+        engine.planner = match self.planner {
+            PlannerChoice::Named(name) => planner_by_name(&name)?,
+            PlannerChoice::Own(planner) => planner,
+        };
+        Ok(Settings {
+            engine,
+            spill_folder: self
+                .spill_dir
+                .as_deref()
+                .map(SpillFolder::open)
+                .transpose()?,
+            min_storage: Bytes(self.min_storage_bytes),
+            device: self.device,
+        })
+    }
+}

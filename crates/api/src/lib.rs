@@ -1,0 +1,48 @@
+//! Train under a memory budget, with the same bits as before.
+//!
+//! The first step is traced while it is held to the budget. A planner turns the trace into a
+//! schedule, and later steps replay it, with copies hidden behind compute. Activations leave a GPU
+//! for pinned memory, and RAM for a disk.
+//!
+//! With the `tch` feature, and `ebbtide_build::link_libtorch()` in the program's `build.rs`:
+//!
+//! ```
+//! # #[cfg(feature = "tch")] {
+//! use ebbtide::{OffloadConfig, OffloadSession};
+//! use tch::{Kind, Tensor};
+//!
+//! let session = OffloadSession::new(OffloadConfig::new().max_resident_activation_mb(8.0))?;
+//! let weight = Tensor::randn([128, 128], tch::kind::FLOAT_CPU).requires_grad_(true);
+//! for _ in 0..3 {
+//!     let batch = Tensor::randn([2048, 128], tch::kind::FLOAT_CPU);
+//!     session.step(|| {
+//!         let output = (0..16).fold(batch, |hidden, _| hidden.matmul(&weight).tanh());
+//!         output.mean(Kind::Float).backward();
+//!     })?;
+//! }
+//! let stats = session.stats();
+//! assert!(stats.replayed && stats.offloaded_bytes > 0);
+//! assert!(stats.peak_resident_bytes <= 8 << 20);
+//! # }
+//! # Ok::<(), ebbtide::Error>(())
+//! ```
+
+mod active;
+mod config;
+mod error;
+mod runtime;
+mod session;
+
+pub use active::skip_offload;
+pub use config::OffloadConfig;
+pub use ebbtide_executor::{Mode, Stats};
+pub use ebbtide_ir as ir;
+pub use ebbtide_libtorch::{DeviceId as Device, Shim};
+pub use ebbtide_planner as planner;
+pub use ebbtide_planner::Planner;
+pub use error::Error;
+pub use session::{OffloadSession, Step};
+
+// Nothing here calls tch, but the shim must be built for the libtorch that tch links.
+#[cfg(feature = "tch")]
+use tch as _;

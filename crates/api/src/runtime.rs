@@ -1,0 +1,118 @@
+//! The wiring: a torch device, the tier that suits it, and an engine over both.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use ebbtide_executor::{Engine, ExecutorError, Watch};
+use ebbtide_ir::{Bytes, Event};
+use ebbtide_libtorch::{EventSink, Observation, RamLease, Shim, TorchDevice};
+use ebbtide_residency::Tier;
+use ebbtide_tier_cuda::CudaTier;
+use ebbtide_tier_disk::{Caveat, DiskTier, SpillFolder};
+use parking_lot::Mutex;
+
+use crate::config::Settings;
+use crate::{Device, Error};
+
+/// Made at the first step, when the model is on its device.
+pub(crate) struct Runtime {
+    pub(crate) engine: Arc<Engine>,
+    shim: Shim,
+    device: Arc<TorchDevice>,
+    min_storage: Bytes,
+    /// The last step had saves that are seen only while ops are watched.
+    needs_ops: AtomicBool,
+    /// Given as a warning once something has been spilled.
+    caveat: Mutex<Option<Caveat>>,
+    _ram: Option<RamLease>,
+}
+
+/// A step on both sides: torch stops reporting before the engine stops listening.
+pub(crate) struct RunningStep {
+    observation: Observation,
+    step: ebbtide_executor::Step,
+}
+
+struct Sink(Arc<Engine>);
+
+impl EventSink for Sink {
+    fn on_event(&self, event: Event<'_>) -> Result<(), Box<dyn std::error::Error>> {
+        match self.0.on_event(event) {
+            // The step's end gives this again, as an error that needs no exception.
+            Err(ExecutorError::Departed(_)) => Ok(()),
+            outcome => Ok(outcome?),
+        }
+    }
+}
+
+impl Runtime {
+    pub(crate) fn new(shim: Shim, settings: &Settings) -> Result<Self, Error> {
+        let id = settings.device.map_or_else(|| shim.busiest_device(), Ok)?;
+        let (tier, caveat, ram): (Arc<dyn Tier>, _, _) = if let Device::Cuda(index) = id {
+            (Arc::new(CudaTier::new(index)?), None, None)
+        } else {
+            let folder = settings
+                .spill_folder
+                .clone()
+                .map_or_else(SpillFolder::find_default, Ok)?;
+            tracing::info!(folder = ?folder.path(), "activations over the budget will be spilled");
+            let caveat = folder.caveat().cloned();
+            (
+                Arc::new(DiskTier::new(folder)),
+                caveat,
+                Some(RamLease::new(shim, settings.min_storage)?),
+            )
+        };
+        #[allow(
+            unsafe_code,
+            reason = "this is the wiring that the device's safety depends on"
+        )]
+        // SAFETY: only this engine gets the device, with the tier for its memory, and `begin_step`
+        // feeds the engine with the events that are observed for the device.
+        let device = Arc::new(unsafe { TorchDevice::new(shim, id) }?);
+        Ok(Self {
+            engine: Arc::new(Engine::new(device.clone(), tier, settings.engine.clone())),
+            shim,
+            device,
+            min_storage: settings.min_storage,
+            needs_ops: AtomicBool::new(false),
+            caveat: Mutex::new(caveat),
+            _ram: ram,
+        })
+    }
+
+    pub(crate) fn begin_step(&self) -> Result<RunningStep, Error> {
+        let step = self.engine.enter()?;
+        let watch_ops = step.watch() == Watch::Ops || self.needs_ops.load(Relaxed);
+        let sink = Arc::new(Sink(Arc::clone(&self.engine)));
+        let observation = self
+            .shim
+            .observe(&self.device, sink, self.min_storage, watch_ops)?;
+        Ok(RunningStep { observation, step })
+    }
+
+    pub(crate) fn finish_step(
+        &self,
+        RunningStep { observation, step }: RunningStep,
+    ) -> Result<(), Error> {
+        self.needs_ops.store(observation.end()?, Relaxed);
+        Ok(step.finish()?)
+    }
+
+    pub(crate) fn take_warnings(&self) -> Vec<String> {
+        let caveat = self
+            .caveat
+            .lock()
+            .take_if(|_| self.engine.stats().offloaded_bytes > 0);
+        let warnings = self
+            .engine
+            .take_warnings()
+            .into_iter()
+            .map(|warning| warning.to_string());
+        caveat
+            .map(|caveat| caveat.to_string())
+            .into_iter()
+            .chain(warnings)
+            .collect()
+    }
+}

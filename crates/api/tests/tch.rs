@@ -1,0 +1,183 @@
+//! Sessions around real tch programs.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use ebbtide::ir::{Limits, ResidencySchedule, Trace};
+use ebbtide::planner::{GreedyResidencyPlanner, PlanError};
+use ebbtide::{Device, Error, Mode, OffloadConfig, OffloadSession, Planner, skip_offload};
+use parking_lot::{Mutex, MutexGuard};
+use tch::kind::FLOAT_CPU;
+use tch::{Kind, Tensor};
+
+const BUDGET: u64 = 8 << 20;
+
+/// Sixteen layers, each of which saves 1 MiB.
+struct Model {
+    weight: Tensor,
+    batch: Tensor,
+    /// A budget counts every thread's tensors, and `cargo test` runs tests as threads.
+    _alone: MutexGuard<'static, ()>,
+}
+
+impl Model {
+    fn new() -> Self {
+        static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
+        let _alone = ONE_AT_A_TIME.lock();
+        tch::manual_seed(0);
+        let weight = (Tensor::randn([128, 128], FLOAT_CPU) / 8).requires_grad_(true);
+        Self {
+            weight,
+            batch: Tensor::randn([2048, 128], FLOAT_CPU),
+            _alone,
+        }
+    }
+
+    fn layers(&self, input: Tensor, count: usize) -> Tensor {
+        (0..count).fold(input, |hidden, _| hidden.matmul(&self.weight).tanh())
+    }
+
+    fn loss(&self) -> Tensor {
+        self.layers(self.batch.shallow_clone(), 16)
+            .mean(Kind::Float)
+    }
+
+    fn gradient_of(&self, loss: Tensor) -> Tensor {
+        loss.backward();
+        let gradient = self.weight.grad().copy();
+        let _ = self.weight.grad().zero_();
+        gradient
+    }
+
+    fn step(&self) -> Tensor {
+        self.gradient_of(self.loss())
+    }
+}
+
+fn config() -> OffloadConfig {
+    OffloadConfig::new()
+        .max_resident_activation_mb(8.0)
+        .device(Device::Cpu)
+}
+
+#[test]
+fn every_step_keeps_its_bits_and_its_budget() {
+    let model = Model::new();
+    let expected = model.step();
+    for planner in ["greedy", "overlap"] {
+        let session = OffloadSession::new(config().planner_name(planner).strict(true)).unwrap();
+        for mode in [Mode::Warmup, Mode::Replay, Mode::Replay] {
+            assert_eq!(session.mode(), mode);
+            assert!(session.step(|| model.step()).unwrap().equal(&expected));
+            let stats = session.stats();
+            assert_eq!(stats.replayed, mode == Mode::Replay);
+            assert!(stats.peak_resident_bytes <= BUDGET, "{stats:?}");
+            assert!(
+                stats.offloaded_bytes >= stats.unmanaged_peak_bytes - BUDGET,
+                "{stats:?}"
+            );
+        }
+    }
+}
+
+#[test]
+fn a_planner_of_ones_own_is_asked_and_its_trace_can_be_saved() {
+    struct Counting(AtomicUsize);
+    impl Planner for Counting {
+        fn build(&self, trace: &Trace, limits: &Limits) -> Result<ResidencySchedule, PlanError> {
+            self.0.store(trace.ops().len(), Relaxed);
+            GreedyResidencyPlanner.build(trace, limits)
+        }
+    }
+    let (model, planner) = (Model::new(), Arc::new(Counting(AtomicUsize::new(0))));
+    let session = OffloadSession::new(config().planner(planner.clone())).unwrap();
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("trace.json.gz");
+    assert!(matches!(session.save_trace(&path), Err(Error::NoTrace)));
+    let _ = session.step(|| model.step()).unwrap();
+    session.save_trace(&path).unwrap();
+
+    let trace = Trace::load(&path).unwrap();
+    assert_eq!(trace.ops().len(), planner.0.load(Relaxed));
+    assert_eq!(
+        trace
+            .ops()
+            .iter()
+            .filter(|op| op.name == "aten::tanh")
+            .count(),
+        16
+    );
+}
+
+#[test]
+fn a_graph_outlives_its_step_and_its_session() {
+    let model = Model::new();
+    let expected = model.step();
+    let session = OffloadSession::new(config()).unwrap();
+    let loss = session.step(|| model.loss()).unwrap();
+    session.close();
+    assert!(session.stats().offloaded_bytes > 0);
+    assert!(matches!(session.enter(), Err(Error::Closed)));
+    drop(session);
+    assert!(model.gradient_of(loss).equal(&expected));
+}
+
+#[test]
+fn a_panic_abandons_the_step_and_the_next_one_works() {
+    let model = Model::new();
+    let expected = model.step();
+    let session = OffloadSession::new(config()).unwrap();
+    let panicked = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
+        session.step(|| {
+            let _loss = model.loss();
+            assert!(OffloadSession::get_active().is_some());
+            std::panic::resume_unwind(Box::new("a bad batch"))
+        })
+    }));
+    assert_eq!(panicked.unwrap_err().downcast_ref(), Some(&"a bad batch"));
+    assert!(OffloadSession::get_active().is_none());
+    assert_eq!(session.mode(), Mode::Warmup);
+    assert!(session.step(|| model.step()).unwrap().equal(&expected));
+}
+
+#[test]
+fn a_skipped_region_may_vary_but_under_strict_nothing_else_may() {
+    let model = Model::new();
+    let session =
+        OffloadSession::new(config().max_resident_activation_mb(12.0).strict(true)).unwrap();
+    let step = |skipped, traced| {
+        session.step(|| {
+            let hidden = skip_offload(|| model.layers(model.batch.shallow_clone(), skipped));
+            model.layers(hidden, traced).mean(Kind::Float).backward();
+        })
+    };
+    for skipped in [2, 1, 3] {
+        step(skipped, 16).unwrap();
+    }
+    assert!(session.stats().replayed && session.stats().offloaded_bytes > 0);
+    let message = step(2, 17).unwrap_err().to_string();
+    assert!(message.contains("departed from its trace"), "{message}");
+}
+
+#[test]
+fn bad_settings_are_refused_with_the_value_and_the_remedy() {
+    for (config, expected) in [
+        (OffloadConfig::new(), "set max_resident_activation_mb"),
+        (
+            config().max_resident_activation_mb(-1.0),
+            "max_resident_activation_mb is -1; give",
+        ),
+        (
+            config().max_offload_activation_mb(f64::NAN),
+            "max_offload_activation_mb is NaN; give",
+        ),
+        (config().planner_name("best"), "\"best\"; choose one of"),
+        (
+            config().spill_dir("/no/such/folder"),
+            "\"/no/such/folder\" as the spill folder",
+        ),
+    ] {
+        let message = OffloadSession::new(config).unwrap_err().to_string();
+        assert!(message.contains(expected), "{message}");
+    }
+}
