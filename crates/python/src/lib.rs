@@ -1,0 +1,44 @@
+//! `ebbtide._native`. The typed package in python/ebbtide hides it, and `_native.pyi` describes it.
+//!
+//! It links no libtorch, so that one wheel serves every torch and the command line needs none.
+
+mod errors;
+mod planning;
+mod session;
+
+use pyo3::prelude::*;
+
+#[pymodule]
+mod _native {
+    use std::ffi::OsString;
+
+    use pyo3::prelude::*;
+    use pyo3::types::{PyDict, PyTuple};
+
+    #[pymodule_export]
+    use crate::planning::Trace;
+    #[pymodule_export]
+    use crate::session::{Config, Session};
+
+    #[pymodule_export]
+    const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+    #[pyfunction]
+    fn shim_sources() -> Vec<(&'static str, &'static str)> {
+        ebbtide_libtorch::SHIM_SOURCES.to_vec()
+    }
+
+    #[pyfunction]
+    fn run_cli(py: Python<'_>, arguments: Vec<OsString>) -> u8 {
+        py.detach(|| ebbtide_cli::run(arguments))
+    }
+
+    #[pyfunction]
+    fn call_skipping<'py>(
+        function: &Bound<'py, PyAny>,
+        args: &Bound<'py, PyTuple>,
+        kwargs: &Bound<'py, PyDict>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        ebbtide::skip_offload(|| function.call(args, Some(kwargs)))
+    }
+}

@@ -1,0 +1,46 @@
+"""Train under a memory budget, with the same bits as before.
+
+::
+
+    session = OffloadSession(OffloadConfig(max_resident_activation_mb=4096))
+    for batch in data:
+        with session:
+            model(**batch).loss.backward()
+        optimizer.step()
+"""
+
+from . import _native
+from ._config import OffloadConfig
+from ._planning import (
+    Action,
+    ActionKind,
+    GreedyResidencyPlanner,
+    Limits,
+    Op,
+    OverlapPlanner,
+    Planner,
+    ResidencySchedule,
+    Storage,
+    Trace,
+)
+from ._session import OffloadSession, OffloadWarning, Stats, skip_offload
+
+__version__ = _native.VERSION
+
+__all__ = [
+    "Action",
+    "ActionKind",
+    "GreedyResidencyPlanner",
+    "Limits",
+    "OffloadConfig",
+    "OffloadSession",
+    "OffloadWarning",
+    "Op",
+    "OverlapPlanner",
+    "Planner",
+    "ResidencySchedule",
+    "Stats",
+    "Storage",
+    "Trace",
+    "skip_offload",
+]

@@ -1,0 +1,16 @@
+"""The `ebbtide` command. It never imports torch."""
+
+import signal
+import sys
+
+from . import _native
+
+
+def main() -> None:
+    # Python's own handler would only run once the native call has returned.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    sys.exit(_native.run_cli(["ebbtide", *sys.argv[1:]]))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,129 @@
+"""A session's settings. Types are checked here, and values in Rust."""
+
+from __future__ import annotations
+
+import functools
+import numbers
+import os
+import re
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NoReturn
+
+from . import _native
+from ._planning import Planner, run_planner
+
+if TYPE_CHECKING:
+    import torch
+
+_CPU = -1
+_LARGEST_STORAGE = 2**63
+
+
+@dataclass(frozen=True)
+class OffloadConfig:
+    """A session's settings.
+
+    Attributes:
+        max_resident_activation_mb: The budget, in MiB: the most that a step may add to
+            the device's memory, apart from new gradients. A session needs one.
+        max_offload_activation_mb: A cap on pinned memory or disk space, in MiB. It
+            reserves nothing.
+        planner: ``"overlap"`` (the default), ``"greedy"``, or any object with
+            ``build(trace, limits)``, whose schedule is checked before it runs.
+        spill_dir: Where CPU training spills. The default is the temporary folder, if
+            that is on a disk.
+        strict: Raise on an unreachable budget, a failed offload or a step that departs
+            from its trace, instead of carrying on.
+        min_storage_bytes: Smaller storages never move.
+        device: The device whose memory is budgeted. The default is the GPU on which
+            torch has allocated most when the first step starts, or else the CPU.
+    """
+
+    max_resident_activation_mb: float | None = None
+    max_offload_activation_mb: float = 65536
+    planner: str | Planner | None = None
+    spill_dir: str | os.PathLike[str] | None = None
+    strict: bool = False
+    min_storage_bytes: int = 65536
+    device: str | torch.device | None = None
+
+    def __post_init__(self) -> None:
+        to_native(self)
+
+
+def to_native(config: OffloadConfig) -> _native.Config:
+    budget, host_cap = (
+        config.max_resident_activation_mb,
+        config.max_offload_activation_mb,
+    )
+    if not isinstance(config.strict, bool):
+        _refuse("strict", config.strict, "True or False")
+    return _native.Config(
+        {
+            "budget_mb": None
+            if budget is None
+            else _mib("max_resident_activation_mb", budget),
+            "host_cap_mb": _mib("max_offload_activation_mb", host_cap),
+            "planner": _planner(config.planner),
+            "spill_dir": _folder(config.spill_dir),
+            "strict": config.strict,
+            "min_storage_bytes": _min_storage_bytes(config.min_storage_bytes),
+            "device": _device_index(config.device),
+        }
+    )
+
+
+def _refuse(
+    setting: str, value: object, remedy: str, error: type[Exception] = TypeError
+) -> NoReturn:
+    raise error(f"{setting} is {value!r}; give {remedy}")
+
+
+def _mib(setting: str, value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        _refuse(setting, value, "a number of MiB, such as 4096")
+    try:
+        return float(value)
+    except OverflowError:
+        _refuse(setting, value, "a smaller number of MiB", ValueError)
+
+
+def _min_storage_bytes(value: object) -> int:
+    remedy = "a whole number of bytes that is zero or more, such as 65536"
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        _refuse("min_storage_bytes", value, remedy)
+    if value < 0:
+        _refuse("min_storage_bytes", value, remedy, ValueError)
+    return min(int(value), _LARGEST_STORAGE)
+
+
+def _planner(value: object) -> object:
+    if value is None or isinstance(value, str):
+        return value
+    if isinstance(value, type) or not isinstance(value, Planner):
+        remedy = "a name such as 'overlap', or an instance with build(trace, limits)"
+        _refuse("planner", value, remedy)
+    return functools.partial(run_planner, value)
+
+
+def _folder(value: object) -> str | None:
+    if value is None:
+        return None
+    if not isinstance(value, str | os.PathLike):
+        _refuse("spill_dir", value, "the path of a folder")
+    return os.path.expanduser(value)
+
+
+def _device_index(value: object) -> int | None:
+    if value is None:
+        return None
+    name = str(value)
+    if re.fullmatch("cpu(:0)?", name):
+        return _CPU
+    if name == "cuda":
+        import torch
+
+        return torch.cuda.current_device() if torch.cuda.is_initialized() else 0
+    if numbered := re.fullmatch("cuda:([0-9]{1,2})", name):
+        return int(numbered[1])
+    _refuse("device", value, "'cpu', 'cuda' or an index such as 'cuda:1'", ValueError)

@@ -1,0 +1,144 @@
+"""What a planner written in Python reads and returns."""
+
+from __future__ import annotations
+
+import enum
+import operator
+import os
+from dataclasses import dataclass, field
+from typing import Protocol, runtime_checkable
+
+from . import _native
+
+_INDICES = range(2**32)
+
+
+@dataclass(frozen=True)
+class Op:
+    """One unit of compute. Storages are named by their index in the trace."""
+
+    name: str
+    seconds: float
+    reads: list[int]
+    creates: list[int]
+    scratch_bytes: int
+    """Memory in use while it runs that belongs to no storage of the trace."""
+    rerunnable: bool
+
+
+@dataclass(frozen=True)
+class Storage:
+    """A block of device memory. Ops are named by their index in the trace."""
+
+    bytes: int
+    movable: bool
+    held: list[tuple[int, int]]
+    """The first and last op of each range in which it must stay where it is."""
+    created_by: int
+    dies_after: int
+
+
+class Trace:
+    """One step: its ops in order, and the storages that they create and read."""
+
+    def __init__(self, native: _native.Trace) -> None:
+        self._native = native
+        self.ops = [Op(*fields) for fields in native.ops()]
+        self.storages = [Storage(*fields) for fields in native.storages()]
+        self.backward_from = native.backward_from()
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Trace:
+        """Read a ``.json`` or ``.json.gz`` file, such as ``save_trace`` writes."""
+        return cls(_native.Trace.load(os.path.expanduser(path)))
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What a schedule must respect."""
+
+    budget_bytes: int
+    host_cap_bytes: int | None
+    link_bytes_per_second: float
+
+
+class ActionKind(enum.Enum):
+    """What an action does. The first two run before their op, and the rest after it."""
+
+    COPY_H2D = "copy_h2d"
+    RECOMPUTE = "recompute"
+    COPY_D2H = "copy_d2h"
+    RELEASE_DEVICE = "release_device"
+    RELEASE_HOST = "release_host"
+    DROP = "drop"
+
+
+@dataclass(frozen=True)
+class Action:
+    """One thing to do to one storage, beside one op."""
+
+    op: int
+    kind: ActionKind
+    storage: int
+
+
+@dataclass
+class ResidencySchedule:
+    """A planner's proposal. Actions on one side of one op run in the order given."""
+
+    actions: list[Action] = field(default_factory=list)
+
+    def add(self, op: int, kind: ActionKind, storage: int) -> None:
+        self.actions.append(Action(op, kind, storage))
+
+
+@runtime_checkable
+class Planner(Protocol):
+    """Turns a trace into a schedule."""
+
+    def build(self, trace: Trace, limits: Limits) -> ResidencySchedule: ...
+
+
+class GreedyResidencyPlanner:
+    """The baseline: evicts over the longest idle gaps, and reloads just before use."""
+
+    def build(self, trace: Trace, limits: Limits) -> ResidencySchedule:
+        return _build_natively("greedy", trace, limits)
+
+
+class OverlapPlanner:
+    """Hides copies behind compute, by op times and the link's speed."""
+
+    def build(self, trace: Trace, limits: Limits) -> ResidencySchedule:
+        return _build_natively("overlap", trace, limits)
+
+
+def _build_natively(name: str, trace: Trace, limits: Limits) -> ResidencySchedule:
+    plain = limits.budget_bytes, limits.host_cap_bytes, limits.link_bytes_per_second
+    actions = trace._native.plan(name, plain)
+    return ResidencySchedule(
+        [Action(op, ActionKind(kind), storage) for op, kind, storage in actions]
+    )
+
+
+def run_planner(
+    planner: Planner, trace: _native.Trace, limits: tuple[int, int | None, float]
+) -> list[tuple[int, str, int]]:
+    """Call a user's planner for Rust, which checks the result."""
+    schedule = planner.build(Trace(trace), Limits(*limits))
+    if not isinstance(schedule, ResidencySchedule):
+        raise TypeError(
+            f"{type(planner).__name__}.build returned {type(schedule).__name__}; "
+            "return an ebbtide.ResidencySchedule"
+        )
+    return [_plain(action) for action in schedule.actions]
+
+
+def _plain(action: Action) -> tuple[int, str, int]:
+    op, storage = operator.index(action.op), operator.index(action.storage)
+    if op not in _INDICES or storage not in _INDICES:
+        raise ValueError(
+            f"the planner's schedule has {action}; "
+            "give indices into trace.ops and trace.storages, counted from zero"
+        )
+    return op, ActionKind(action.kind).value, storage

@@ -1,0 +1,144 @@
+"""The context manager that holds a step to its budget."""
+
+from __future__ import annotations
+
+import functools
+import os
+import threading
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import TracebackType
+from typing import Literal, ParamSpec, TypeVar
+
+from . import _native, _shim
+from ._config import OffloadConfig, to_native
+
+_Parameters = ParamSpec("_Parameters")
+_Result = TypeVar("_Result")
+
+
+class _Entered(threading.local):
+    session: OffloadSession | None = None
+
+
+_entered = _Entered()
+
+
+class OffloadWarning(RuntimeWarning):
+    """A step could not keep its budget. Its results are still right."""
+
+
+@dataclass(frozen=True)
+class Stats:
+    """Figures for the last step.
+
+    Attributes:
+        offloaded_bytes: Copied to pinned memory or to disk.
+        recomputed_bytes: Dropped and computed again.
+        trial_bytes: Copied only to try a recipe, and counted nowhere else.
+        peak_resident_bytes: The most that counted against the budget at once.
+        unmanaged_peak_bytes: What that would have been with no session.
+        floor_bytes: The lowest budget that the latest traced step can keep.
+        stall_seconds: The time that compute waited for copies.
+        replayed: Whether the step followed a plan to its end.
+        replans: How many times so far a plan has replaced an earlier one.
+    """
+
+    offloaded_bytes: int
+    recomputed_bytes: int
+    trial_bytes: int
+    peak_resident_bytes: int
+    unmanaged_peak_bytes: int
+    floor_bytes: int
+    stall_seconds: float
+    replayed: bool
+    replans: int
+
+
+class OffloadSession:
+    """Holds each step that is wrapped in ``with session:`` to a memory budget.
+
+    The first step is traced, and later ones replay a plan made from that trace.
+    """
+
+    def __init__(self, config: OffloadConfig | None = None) -> None:
+        config = OffloadConfig() if config is None else config
+        if not isinstance(config, OffloadConfig):
+            raise TypeError(
+                f"config is {config!r}; give an OffloadConfig, "
+                "such as OffloadConfig(max_resident_activation_mb=4096)"
+            )
+        self._config = config
+        self._native = _native.Session(to_native(config), _shim.library())
+
+    @staticmethod
+    def get_active() -> OffloadSession | None:
+        """The session that is entered on this thread."""
+        return _entered.session
+
+    @property
+    def config(self) -> OffloadConfig:
+        return self._config
+
+    @property
+    def mode(self) -> Literal["warmup", "replay"]:
+        """How the next step will start."""
+        return "replay" if self._native.will_replay() else "warmup"
+
+    def stats(self) -> Stats:
+        """Figures for the last step. On a GPU it waits for that step's work."""
+        return Stats(**self._native.stats())
+
+    def save_trace(self, path: str | os.PathLike[str]) -> None:
+        """Write the current plan's trace, compressed if the name ends in ``.gz``."""
+        self._native.save_trace(os.path.expanduser(path))
+
+    def close(self) -> None:
+        """Return the session's memory and files, once no live graph needs them."""
+        self._native.close()
+
+    def __enter__(self) -> OffloadSession:
+        outer = _entered.session
+        try:
+            self._native.enter()
+            _entered.session = self
+        except BaseException:
+            # Ctrl-C can strike once the step has begun, and then `__exit__` never runs.
+            if outer is None:
+                _entered.session = None
+                self._native.abandon()
+            raise
+        return self
+
+    def __exit__(
+        self,
+        error_type: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        if _entered.session is not self:
+            raise RuntimeError("leave a session on the thread that entered it")
+        _entered.session = None
+        if error_type is not None:
+            self._native.abandon()
+            return
+        for message in self._native.finish():
+            warnings.warn(message, OffloadWarning, stacklevel=2)
+
+
+def skip_offload(
+    function: Callable[_Parameters, _Result],
+) -> Callable[_Parameters, _Result]:
+    """Keep whatever ``function`` saves for backward on the device.
+
+    What it runs and saves may vary between steps. Outside a session this has no effect.
+    """
+
+    @functools.wraps(function)
+    def skipping(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> _Result:
+        if _entered.session is None:
+            return function(*args, **kwargs)
+        return _native.call_skipping(function, args, kwargs)
+
+    return skipping

@@ -1,0 +1,112 @@
+"""Compiles the C++ shim for the installed torch, once.
+
+A binary fits one minor version of torch, and pip's isolated build may see another torch
+than the user's. So the package carries the source.
+"""
+
+import fcntl
+import functools
+import hashlib
+import logging
+import os
+import shlex
+import subprocess
+import sysconfig
+import tempfile
+from pathlib import Path
+
+from . import _native
+
+_OLDEST_TORCH = (2, 11)
+_ERROR_LINES = 20
+_COMPILER_REMEDY = "install g++ 11 or later, or set CXX to a C++20 compiler"
+
+_log = logging.getLogger("ebbtide")
+
+
+@functools.cache
+def library() -> Path:
+    """The compiled shim. Torch is imported first, because the shim links to it."""
+    import torch
+
+    if torch.__version__ < _OLDEST_TORCH:
+        raise RuntimeError(
+            f"ebbtide needs torch 2.11 or later, but {torch.__version__} is installed; "
+            "upgrade torch"
+        )
+    torch_root = Path(torch.__file__).parent
+    python_headers = Path(sysconfig.get_path("include"))
+    cxx11_abi = int(torch.compiled_with_cxx11_abi())
+    flags = [
+        *("-std=c++20", "-O2", "-shared", "-fPIC", "-fvisibility=hidden"),
+        *("-DNDEBUG", "-DEBBTIDE_PYTHON", f"-D_GLIBCXX_USE_CXX11_ABI={cxx11_abi}"),
+    ]
+    identity = (
+        *(torch.__version__, torch.version.git_version, flags, _native.shim_sources()),
+        *(sysconfig.get_config_var("SOABI"), (python_headers / "Python.h").exists()),
+    )
+    digest = hashlib.sha256(repr(identity).encode()).hexdigest()
+    path = _cache_folder() / f"shim-{digest[:20]}.so"
+    if not path.exists():
+        flags += [
+            "-isystem",
+            str(torch_root / "include"),
+            "-isystem",
+            str(python_headers),
+        ]
+        flags += [f"-L{torch_root / 'lib'}", "-ltorch_cpu", "-lc10"]
+        try:
+            _compile_once(path, flags)
+        except OSError as error:
+            raise OSError(
+                f"cannot keep ebbtide's compiled shim in {path.parent}: {error}; "
+                "set EBBTIDE_CACHE_DIR to a writable folder"
+            ) from error
+    return path
+
+
+def _cache_folder() -> Path:
+    caches = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
+    folder = Path(os.environ.get("EBBTIDE_CACHE_DIR") or caches / "ebbtide")
+    return folder.expanduser().absolute()
+
+
+def _compile_once(path: Path, flags: list[str]) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    # Ranks start together: one compiles, and the others wait for it.
+    with path.with_suffix(".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if path.exists():
+            return
+        _log.warning("ebbtide: compiling its shim for this torch, once (about 30 s)")
+        with tempfile.TemporaryDirectory(dir=path.parent) as name:
+            folder = Path(name)
+            for file, source in _native.shim_sources():
+                (folder / file).write_text(source, encoding="utf-8")
+            _run_compiler(
+                [str(folder / "shim.cpp"), "-o", str(folder / "shim.so"), *flags]
+            )
+            (folder / "shim.so").replace(path)
+
+
+def _run_compiler(arguments: list[str]) -> None:
+    compiler = shlex.split(os.environ.get("CXX", "")) or ["c++"]
+    try:
+        subprocess.run(
+            [*compiler, *arguments],
+            check=True,
+            capture_output=True,
+            text=True,
+            errors="replace",
+        )
+    except OSError as error:
+        raise RuntimeError(
+            f"ebbtide needs a C++ compiler once, but cannot run {compiler[0]!r} "
+            f"({error.strerror}); {_COMPILER_REMEDY}"
+        ) from None
+    except subprocess.CalledProcessError as error:
+        output = "\n".join(error.stderr.splitlines()[:_ERROR_LINES])
+        raise RuntimeError(
+            f"{compiler[0]} could not compile ebbtide's shim; {_COMPILER_REMEDY}. "
+            f"It said:\n{output}"
+        ) from None
