@@ -1,0 +1,81 @@
+//! A transformer trained through tch keeps its bits under a budget.
+//!
+//! The CUDA test is ignored, and `cargo xtask gpu-test` runs it. Its CPU twin runs everywhere.
+
+#[path = "../examples/demo/model.rs"]
+mod model;
+
+use ebbtide::{Device, OffloadConfig, OffloadSession};
+
+use crate::model::{Shape, Transformer};
+
+const MIB: u64 = 1 << 20;
+
+#[test]
+#[ignore = "needs a CUDA GPU"]
+fn gradients_keep_their_bits_on_cuda() {
+    assert!(tch::Cuda::is_available(), "libtorch sees no GPU");
+    let model = Transformer::new(
+        Shape {
+            width: 512,
+            depth: 8,
+            length: 256,
+        },
+        tch::Device::Cuda(0),
+    );
+    train_under_budget(&model, Device::Cuda(0), 320);
+}
+
+#[test]
+fn gradients_keep_their_bits_on_the_cpu() {
+    let model = Transformer::new(
+        Shape {
+            width: 64,
+            depth: 8,
+            length: 64,
+        },
+        tch::Device::Cpu,
+    );
+    train_under_budget(&model, Device::Cpu, 8);
+}
+
+fn train_under_budget(model: &Transformer, device: Device, budget_mib: u64) {
+    let batches: Vec<_> = (0..4).map(|_| model.batch(8)).collect();
+    let plain_gradients = |batch| {
+        model.zero_gradients();
+        let _ = model.backpropagate(batch);
+        model.gradient_bytes()
+    };
+    let expected: Vec<_> = batches.iter().map(plain_gradients).collect();
+    assert!(
+        plain_gradients(&batches[0]) == expected[0],
+        "plain training does not repeat itself"
+    );
+
+    for planner in ["greedy", "overlap"] {
+        let config = OffloadConfig::new()
+            .max_resident_activation_mb(budget_mib as f64)
+            .planner_name(planner)
+            .device(device);
+        let session = OffloadSession::new(config).unwrap();
+        for (step, (batch, expected)) in batches.iter().zip(&expected).enumerate() {
+            model.zero_gradients();
+            let _ = session.step(|| model.backpropagate(batch)).unwrap();
+            assert!(
+                model.gradient_bytes() == *expected,
+                "{planner}, step {step}: bits differ"
+            );
+            assert!(
+                session.stats().offloaded_bytes > 0,
+                "{planner}, step {step}: nothing moved"
+            );
+        }
+        let stats = session.stats();
+        assert!(stats.replayed, "{planner}: the last step followed no plan");
+        let peak = stats.peak_resident_bytes;
+        assert!(
+            peak <= budget_mib * MIB,
+            "{planner}: {peak} bytes is over {budget_mib} MiB"
+        );
+    }
+}
