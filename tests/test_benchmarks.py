@@ -1,0 +1,103 @@
+"""The benchmarks and GPU tests, run at a tiny size. No time is judged here."""
+
+import importlib
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+
+TINY_WORKLOAD = """
+from workloads import small_llama
+
+WORKLOADS = {"tiny": lambda: small_llama(width=64, depth=6, length=128, batch_size=8)}
+"""
+
+
+def run(script, *arguments):
+    return subprocess.run(
+        [sys.executable, ROOT / script, *arguments],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        env=os.environ | {"CUDA_VISIBLE_DEVICES": ""},
+        check=False,
+    )
+
+
+@pytest.fixture
+def import_benchmark(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    return importlib.import_module
+
+
+def test_the_yardstick_compares_every_variant(tmp_path, import_benchmark):
+    (file := tmp_path / "tiny.py").write_text(TINY_WORKLOAD)
+    compare = import_benchmark("yardstick").compare
+
+    rows = compare(f"{file}:tiny", shares=[0.5], rounds=1, set_to_none=True)
+
+    assert list(rows) == ["plain", "checkpoint", "ebbtide 0.5"]
+    assert all(row["same_gradients"] for row in rows.values())
+    plain, _, ours = rows.values()
+    assert ours["offloaded_mib"] > 0
+    assert ours["gradient_mib"] > 0
+    assert ours["peak_mib"] < plain["peak_mib"]
+
+
+@pytest.mark.parametrize("name", ["dispatch-bound", "resnet50", "bert", "vit", "unet"])
+def test_a_workload_trains_through_its_blocks(name, import_benchmark):
+    workload = import_benchmark("workloads").WORKLOADS[name]()
+    workload.model(**workload.batch(1)).loss.backward()
+    assert workload.blocks
+    assert all(next(block.parameters()).grad is not None for block in workload.blocks)
+
+
+@pytest.mark.parametrize(
+    ("change", "set_to_none", "missed"),
+    [
+        ({}, False, []),
+        ({"peak_mib": 114}, False, ["peak"]),
+        ({"peak_mib": 133}, True, []),
+        ({"peak_mib": 134}, True, ["peak"]),
+        ({"time_ratio": 1.051, "same_gradients": False}, False, ["gradients", "time"]),
+    ],
+)
+def test_a_row_is_held_to_its_targets(change, set_to_none, missed, import_benchmark):
+    at_the_limit = {
+        "budget_mib": 100,
+        "peak_mib": 113,
+        "gradient_mib": 20,
+        "time_ratio": 1.05,
+        "same_gradients": True,
+    }
+    misses = import_benchmark("targets").misses
+    assert misses(at_the_limit | change, 1.05, set_to_none) == missed
+
+
+def test_the_gpu_run_can_be_rehearsed_but_does_not_pass(tmp_path):
+    result = run("gpu/run.py", "checks", "benchmark", "--device=cpu", "--out", tmp_path)
+
+    assert result.returncode == 0, result.stdout
+    assert result.stdout.endswith("Nothing ran on a GPU.\n")
+    assert not json.loads((tmp_path / "summary.json").read_text())["passed_on_gpu"]
+    plain, *_, tightest = json.loads((tmp_path / "benchmark.json").read_text())["rows"]
+    assert tightest["offloaded_mib"] > 0
+    assert tightest["loss"] == plain["loss"]
+
+
+def test_a_filter_that_matches_no_gpu_test_fails(tmp_path):
+    rehearsal = ["checks", "--device=cpu", "--out", tmp_path]
+    result = run("gpu/run.py", *rehearsal, "--", "-k", "no_such_test")
+    assert result.returncode != 0
+    assert "FAILED: checks" in result.stdout
+
+
+def test_the_gpu_run_fails_without_a_gpu(tmp_path):
+    result = run("gpu/run.py", "--out", tmp_path)
+    assert result.returncode != 0
+    assert "no GPU test ran" in result.stdout
