@@ -123,7 +123,7 @@ def _device_index(value: object) -> int | None:
     if name == "cuda":
         import torch
 
-        return torch.cuda.current_device() if torch.cuda.is_initialized() else 0
+        return torch.cuda.current_device() if torch.cuda.is_available() else 0
     if numbered := re.fullmatch("cuda:([0-9]{1,2})", name):
         return int(numbered[1])
     _refuse("device", value, "'cpu', 'cuda' or an index such as 'cuda:1'", ValueError)

@@ -17,7 +17,7 @@ from pathlib import Path
 
 from . import _native
 
-_OLDEST_TORCH = (2, 11)
+_OLDEST_TORCH = "2.11.0a0"
 _ERROR_LINES = 20
 _COMPILER_REMEDY = "install g++ 11 or later, or set CXX to a C++20 compiler"
 
@@ -29,6 +29,7 @@ def library() -> Path:
     """The compiled shim. Torch is imported first, because the shim links to it."""
     import torch
 
+    # Torch's version string compares as a version.
     if torch.__version__ < _OLDEST_TORCH:
         raise RuntimeError(
             f"ebbtide needs torch 2.11 or later, but {torch.__version__} is installed; "

@@ -1,0 +1,259 @@
+"""Check that training programs give the same bits with and without a session.
+
+    python harness.py FILE... [-k NAME] [--planner NAME] [--budget-mb N] [-v]
+
+A case is a function ``case_*(scope) -> list[torch.Tensor]``. It runs twice, each
+time in a fresh child process: under ``contextlib.nullcontext()`` and under a session.
+"""
+
+import argparse
+import contextlib
+import datetime
+import faulthandler
+import functools
+import importlib.util
+import multiprocessing
+import os
+import pickle
+import signal
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+import torch._dynamo  # Optimizers import this lazily; load it once, before forking.
+import torch.distributed as dist
+from torch import nn
+
+BUDGET_MB = 2
+TIMEOUT_S = 60
+ROWS, WIDTH = 2048, 128  # One float32 activation of this shape is 1 MB.
+
+
+def mark(*, offload="required", ranks=1, steady=False):
+    """Say whether offloading must, may or must not occur at the default budget.
+
+    A steady case repeats one step exactly, so its last step must replay a plan.
+    """
+    assert offload in ("required", "optional", "forbidden")
+
+    def apply(case):
+        case.offload, case.ranks, case.steady = offload, ranks, steady
+        return case
+
+    return apply
+
+
+def batch(rows=ROWS):
+    return torch.randn(rows, WIDTH)
+
+
+def mlp(depth=5):
+    """Build a stack that saves two input-sized activations per block."""
+    blocks = (nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.GELU()) for _ in range(depth))
+    return nn.Sequential(*blocks)
+
+
+def backward(output, **options):
+    """Backpropagate the mean square of ``output`` and return that loss."""
+    loss = output.square().mean()
+    loss.backward(**options)
+    return loss
+
+
+def update(model):
+    """Take one SGD step and return the gradients it used."""
+    grads = [p.grad.clone() for p in model.parameters() if p.grad is not None]
+    torch.optim.SGD(model.parameters(), lr=0.05).step()
+    model.zero_grad()
+    return grads
+
+
+def train(scope, model, step, steps=4):
+    """Run each ``step(index)`` inside ``scope``; collect its values and gradients."""
+    seen = []
+    for index in range(steps):
+        with scope:
+            values = step(index)
+        seen += [value.detach().clone() for value in values] + update(model)
+    return seen
+
+
+class CaseError(Exception):
+    """The one-line reason a case did not pass."""
+
+
+class WatchedSession:
+    """A session that remembers the most it offloaded or recomputed in any step."""
+
+    def __init__(self, budget, planner):
+        from ebbtide import OffloadConfig, OffloadSession
+
+        config = OffloadConfig(max_resident_activation_mb=budget, planner=planner)
+        self.session = OffloadSession(config)
+        self.offloaded, self.replayed = 0, False
+
+    def __enter__(self):
+        return self.session.__enter__()
+
+    def __exit__(self, *error):
+        suppress = self.session.__exit__(*error)
+        stats = self.session.stats()
+        moved = stats.offloaded_bytes + stats.recomputed_bytes
+        self.offloaded, self.replayed = max(self.offloaded, moved), stats.replayed
+        return suppress
+
+
+def encode(tensor):
+    """Reduce a result to a label and its bytes; NaN and infinity are errors."""
+    tensor = tensor.detach().to_dense().resolve_conj().resolve_neg()
+    if not tensor.isfinite().all():
+        raise ValueError("a result is not finite")
+    flat = torch.empty(tensor.numel(), dtype=tensor.dtype).copy_(tensor.flatten())
+    layout = f"{tuple(tensor.shape)} strides {tensor.stride()}"
+    label = f"{tensor.dtype} {layout if tensor.dim() else tensor.item()}"
+    return label, flat.view(torch.uint8).numpy().tobytes()
+
+
+def child(case, make_scope, folder, rank, ranks, verbose):
+    """Run one rank of a case and leave its results, or its error, in ``folder``."""
+    if verbose:
+        faulthandler.enable()
+    else:
+        for stream in (1, 2):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
+    os.environ["TMPDIR"] = tempfile.tempdir = tempfile.mkdtemp(dir=folder)
+    path = folder / f"rank{rank}"
+    try:
+        if ranks > 1:
+            dist.init_process_group(
+                "gloo",
+                store=dist.FileStore(str(folder / "store"), ranks),
+                rank=rank,
+                world_size=ranks,
+                timeout=datetime.timedelta(seconds=TIMEOUT_S / 2),
+            )
+        scope = make_scope()
+        results = [encode(t) for t in case(scope)]
+        report = results, getattr(scope, "offloaded", 0), getattr(scope, "replayed", 0)
+        if ranks > 1:
+            dist.barrier()
+    except BaseException as error:  # A native panic is not an Exception.
+        reason = " ".join(f"{type(error).__name__}: {error}".split())
+        path.write_bytes(pickle.dumps(reason[:200]))
+        raise
+    path.write_bytes(pickle.dumps(report))
+
+
+def run(case, make_scope, verbose):
+    """Give each rank's ``(results, bytes moved, replayed)`` or raise ``CaseError``."""
+    ranks = getattr(case, "ranks", 1)
+    fork = multiprocessing.get_context("fork")
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        children = [
+            fork.Process(
+                target=child, args=(case, make_scope, folder, r, ranks, verbose)
+            )
+            for r in range(ranks)
+        ]
+        deadline = time.monotonic() + TIMEOUT_S
+        try:
+            for process in children:
+                process.start()
+            for process in children:
+                process.join(max(0, deadline - time.monotonic()))
+            codes = [process.exitcode for process in children]
+        finally:
+            for process in children:
+                if process.is_alive():
+                    process.kill()
+                    process.join()
+        paths = [folder / f"rank{rank}" for rank in range(ranks)]
+        for code, path in zip(codes, paths, strict=True):
+            if code is None:
+                raise CaseError(f"timed out after {TIMEOUT_S} s")
+            if code < 0:
+                raise CaseError(f"killed by {signal.Signals(-code).name}")
+            if not path.exists():
+                raise CaseError(f"exited early with status {code}")
+        reports = [pickle.loads(path.read_bytes()) for path in paths]
+    if errors := [report for report in reports if isinstance(report, str)]:
+        raise CaseError(" / ".join(dict.fromkeys(errors)))
+    return reports
+
+
+def compare(expected, actual):
+    if not expected:
+        raise CaseError("the case returned nothing")
+    if len(actual) != len(expected):
+        raise CaseError(f"{len(actual)} results, expected {len(expected)}")
+    for index, (want, got) in enumerate(zip(expected, actual, strict=True)):
+        where = f"result {index} of {len(expected)}"
+        if got[0] != want[0]:
+            raise CaseError(f"{where} is {got[0]}, expected {want[0]}")
+        if got[1] != want[1]:
+            raise CaseError(f"{where} has different bits ({want[0]})")
+
+
+def check(case, budget, planner, verbose):
+    try:
+        plain = run(case, contextlib.nullcontext, verbose)
+    except CaseError as error:
+        raise CaseError(f"fails without a session: {error}") from None
+    managed = run(case, functools.partial(WatchedSession, budget, planner), verbose)
+    offload = getattr(case, "offload", "required")
+    for (expected, *_), report in zip(plain, managed, strict=True):
+        actual, offloaded, replayed = report
+        compare(expected, actual)
+        if getattr(case, "steady", False) and not replayed:
+            raise CaseError("the last step did not replay a plan")
+        if offload == "required" and budget <= BUDGET_MB and not offloaded:
+            raise CaseError("nothing was offloaded in any step")
+        if offload == "forbidden" and offloaded:
+            raise CaseError(f"offloaded {offloaded} bytes, expected none")
+
+
+def load(path):
+    spec = importlib.util.spec_from_file_location(path.stem, path)
+    module = sys.modules[path.stem] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return [case for name, case in vars(module).items() if name.startswith("case_")]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("files", nargs="+", type=Path, metavar="FILE")
+    parser.add_argument("-k", default="", metavar="NAME", help="part of a case's name")
+    parser.add_argument("--planner", metavar="NAME", help="instead of the default")
+    parser.add_argument("--budget-mb", type=int, default=BUDGET_MB, metavar="N")
+    parser.add_argument("-v", action="store_true", help="show passes and tracebacks")
+    args = parser.parse_args()
+
+    os.environ.update(
+        CUDA_VISIBLE_DEVICES="",
+        GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo",
+        HF_HUB_OFFLINE="1",
+    )
+    torch.set_num_threads(1)
+    cases = [c for path in args.files for c in load(path) if args.k in c.__name__]
+    failed = 0
+    for case in cases:
+        started = time.monotonic()
+        try:
+            check(case, args.budget_mb, args.planner, args.v)
+        except CaseError as error:
+            failed += 1
+            print(f"FAIL {case.__name__}: {error}", flush=True)
+        else:
+            if args.v:
+                print(
+                    f"ok {case.__name__} {time.monotonic() - started:.1f}s", flush=True
+                )
+    print(f"{len(cases) - failed} passed, {failed} failed")
+    return 1 if failed or not cases else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

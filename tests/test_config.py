@@ -1,0 +1,81 @@
+"""Settings are refused with the value and the remedy."""
+
+import os
+
+import numpy as np
+import pytest
+from ebbtide import OffloadConfig, OffloadSession, OverlapPlanner
+from support import mlp, run_python, session, step
+
+
+@pytest.mark.parametrize(
+    ("setting", "value", "error", "message"),
+    [
+        ("max_resident_activation_mb", -1, ValueError, "is -1; give a number of MiB"),
+        ("max_resident_activation_mb", float("nan"), ValueError, "is NaN; give"),
+        ("max_resident_activation_mb", float("inf"), ValueError, "is inf; give"),
+        ("max_resident_activation_mb", 10**400, ValueError, "give a smaller number"),
+        ("max_resident_activation_mb", "4GB", TypeError, "is '4GB'; give a number"),
+        ("max_resident_activation_mb", True, TypeError, "is True; give a number"),
+        ("max_offload_activation_mb", -0.5, ValueError, "is -0.5; give"),
+        ("max_offload_activation_mb", None, TypeError, "is None; give"),
+        ("planner", "best", ValueError, '"best"; choose one of: greedy, overlap'),
+        ("planner", 3, TypeError, "is 3; give a name"),
+        ("planner", OverlapPlanner, TypeError, "an instance with build"),
+        ("spill_dir", "/no/such/folder", OSError, "/no/such/folder.*set spill_dir"),
+        ("spill_dir", __file__, OSError, "Not a directory.*set spill_dir"),
+        ("spill_dir", "", OSError, "set spill_dir"),
+        ("spill_dir", 7, TypeError, "is 7; give the path"),
+        ("strict", "no", TypeError, "is 'no'; give True or False"),
+        ("min_storage_bytes", -1, ValueError, "is -1; give a whole number"),
+        ("min_storage_bytes", 0.5, TypeError, "is 0.5; give a whole number"),
+        ("device", "mps", ValueError, "is 'mps'; give 'cpu'"),
+    ],
+)
+def test_a_bad_setting_is_refused(setting, value, error, message):
+    with pytest.raises(error, match=message):
+        OffloadConfig(**{setting: value})
+
+
+def test_a_session_needs_a_config_with_a_budget():
+    with pytest.raises(ValueError, match="set max_resident_activation_mb"):
+        OffloadSession()
+    with pytest.raises(TypeError, match="config is 4096; give an OffloadConfig"):
+        OffloadSession(4096)
+
+
+@pytest.mark.parametrize("budget", [8, 8.0, np.int64(8), np.float32(8)])
+def test_any_kind_of_number_is_a_budget(budget):
+    managed = session(budget)
+    step(managed, mlp())
+    assert managed.stats().peak_resident_bytes == 8 * 2**20
+
+
+def test_a_spill_folder_may_start_with_a_tilde(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "my spills").mkdir()
+    managed = session(spill_dir="~/my spills/")
+    step(managed, mlp())
+    links = (f"/proc/self/fd/{name}" for name in os.listdir("/proc/self/fd"))
+    assert any("my spills" in os.path.realpath(link) for link in links)
+
+
+def test_a_gpu_that_is_not_there_is_an_error_at_entry():
+    managed = OffloadSession(OffloadConfig(8, device="cuda:63"))
+    with pytest.raises(RuntimeError, match="CUDA"), managed:
+        pass
+    assert OffloadSession.get_active() is None
+
+
+@pytest.mark.parametrize(
+    ("variables", "message"),
+    [
+        ({"CXX": "no-such-compiler"}, "cannot run 'no-such-compiler'"),
+        ({"CXX": "false"}, "could not compile ebbtide's shim; install g++"),
+        ({"EBBTIDE_CACHE_DIR": "/dev/null/cache"}, "set EBBTIDE_CACHE_DIR"),
+    ],
+)
+def test_a_shim_that_cannot_be_built_names_the_remedy(tmp_path, variables, message):
+    env = os.environ | {"EBBTIDE_CACHE_DIR": str(tmp_path)} | variables
+    result = run_python("import support; support.session()", env=env, check=False)
+    assert message in result.stderr

@@ -1,0 +1,134 @@
+"""Planners written in Python, trace files, and the command line."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+from ebbtide import ActionKind, Limits, OverlapPlanner, ResidencySchedule, Trace
+from support import MIB, PLAIN, ROOT, assert_same, mlp, run_python, session, step
+
+
+class Using:
+    def __init__(self, build):
+        self.build = build
+
+
+def evict_everything(trace, limits):
+    schedule = ResidencySchedule()
+    for index, storage in enumerate(trace.storages):
+        for (_, let_go), (needed, _) in zip(
+            storage.held, storage.held[1:], strict=False
+        ):
+            schedule.add(let_go, ActionKind.COPY_D2H, index)
+            schedule.add(let_go, ActionKind.RELEASE_DEVICE, index)
+            schedule.add(needed, ActionKind.COPY_H2D, index)
+    return schedule
+
+
+def only(op, kind, storage):
+    def build(trace, limits):
+        schedule = ResidencySchedule()
+        schedule.add(op, kind, storage)
+        return schedule
+
+    return build
+
+
+def test_a_users_schedule_is_followed():
+    model, managed = mlp(), session(64, planner=Using(evict_everything))
+    expected = step(PLAIN, model)
+    step(managed, model)
+    assert managed.stats().offloaded_bytes == 0
+    assert_same(step(managed, model), expected)
+    assert managed.stats().replayed
+    assert managed.stats().offloaded_bytes >= 22 * MIB
+    assert managed.stats().peak_resident_bytes <= 6 * MIB
+
+
+def test_a_users_planner_gets_the_limits_and_may_call_a_built_in_one():
+    seen = []
+
+    def build(trace, limits):
+        seen.append(limits)
+        return OverlapPlanner().build(trace, limits)
+
+    model = mlp()
+    managed = session(planner=Using(build), max_offload_activation_mb=100)
+    step(managed, model)
+    step(managed, model)
+    assert managed.stats().replayed
+    assert 5 * MIB <= seen[0].budget_bytes <= 8 * MIB
+    assert seen[0].host_cap_bytes == 100 * MIB
+    assert seen[0].link_bytes_per_second > 0
+
+
+@pytest.mark.parametrize(
+    ("build", "error", "message"),
+    [
+        (lambda *_: ResidencySchedule(), ValueError, r"op\d+ \(aten::.*budget"),
+        (only(3, ActionKind.RELEASE_DEVICE, 1), ValueError, r"op3 .*s1"),
+        (only(0, ActionKind.COPY_D2H, 10**6), ValueError, "op0 .*s1000000"),
+        (only(10**6, ActionKind.COPY_D2H, 0), ValueError, "op1000000, but the trace"),
+        (only(-1, ActionKind.COPY_D2H, 0), ValueError, "op=-1"),
+        (only(0, "teleport", 0), ValueError, "teleport"),
+        (lambda *_: None, TypeError, "returned NoneType"),
+        (lambda *_: 1 / 0, ZeroDivisionError, "division"),
+    ],
+)
+def test_a_bad_planner_is_an_error_that_loses_nothing(build, error, message):
+    model, managed = mlp(), session(planner=Using(build))
+    expected = step(PLAIN, model)
+    for _ in range(2):
+        with pytest.raises(error, match=message):
+            step(managed, model)
+        assert_same([weight.grad for weight in model.parameters()], expected)
+        assert managed.mode == "warmup"
+        model.zero_grad()
+
+
+@pytest.mark.parametrize("name", ["trace.json", "trace.json.gz"])
+def test_a_saved_trace_plans_again_from_python_and_the_command_line(tmp_path, name):
+    managed, path = session(), tmp_path / name
+    with pytest.raises(RuntimeError, match="no trace yet"):
+        managed.save_trace(path)
+    step(managed, mlp())
+    managed.save_trace(path)
+    with pytest.raises(FileNotFoundError, match="missing"):
+        managed.save_trace(tmp_path / "missing" / name)
+
+    trace = Trace.load(path)
+    forward = [op.name for op in trace.ops[: trace.backward_from]]
+    assert forward.count("aten::addmm") == forward.count("aten::gelu") == 12
+    assert OverlapPlanner().build(trace, Limits(8 * MIB, None, 1e9)).actions
+
+    command = [
+        sys.executable,
+        "-m",
+        "ebbtide",
+        "plan",
+        path,
+        "--budget-mb",
+        "8",
+        "--json",
+    ]
+    figures = json.loads(subprocess.check_output(command))
+    assert figures["peak_bytes"] <= 8 * MIB < figures["host_bytes"]
+
+
+def test_a_truncated_trace_says_where(tmp_path):
+    (tmp_path / "cut.json").write_text('{"format": 1,\n "ops": [')
+    with pytest.raises(ValueError, match="line 2"):
+        Trace.load(tmp_path / "cut.json")
+
+
+def test_the_command_line_never_imports_torch():
+    trace = ROOT / "traces" / "resnet50.json.gz"
+    result = run_python(f"""
+        import sys
+        sys.modules["torch"] = None
+        sys.argv = ["ebbtide", "plan", "{trace}", "--budget-mb", "5354", "--json"]
+        from ebbtide.__main__ import main
+        main()
+    """)
+    assert json.loads(result.stdout)["peak_bytes"] <= 5354 * MIB
