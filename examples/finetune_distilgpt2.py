@@ -1,6 +1,6 @@
 """Fine-tune distilgpt2 on a text file, within a memory budget for activations.
 
-    python examples/finetune_distilgpt2.py book.txt --budget-mb 400 --save tuned
+    python examples/finetune_distilgpt2.py book.txt --budget-mb 512 --save tuned
 
 It needs `pip install transformers`, and downloads the model (350 MB) the first time.
 """
@@ -91,9 +91,10 @@ def train(
 
 def main() -> None:
     args = parse_arguments()
+    transformers.logging.set_verbosity_error()
     text = read_text(args.text, args.encoding)
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
-    tokens = torch.tensor(tokenizer.encode(text, verbose=False))
+    tokens = torch.tensor(tokenizer.encode(text))
     if len(tokens) < args.length:
         sys.exit(
             f"{args.text} has {len(tokens)} tokens, but a sequence needs "

@@ -13,13 +13,20 @@ TEXT = "The tide goes out at six.\nThe café opens when it is back.\n" * 20
 
 
 def finetune(text_file, *options):
-    """Return each step's loss as printed, peak and MiB moved."""
-    size = ["--steps=3", "--batch-size=1", "--length=128", "--device=cpu"]
+    """Return each step's loss as printed, and the MiB moved."""
+    size = ["--steps=2", "--batch-size=2", "--length=256", "--device=cpu"]
     command = [sys.executable, EXAMPLE, text_file, *size, *options]
     result = subprocess.run(command, capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stderr
-    rows = [line.split() for line in result.stdout.splitlines()[1:4]]
-    return [(loss, int(peak), int(moved)) for _, loss, peak, moved, _ in rows]
+    rows = [line.split() for line in result.stdout.splitlines()[1:3]]
+    return [(loss, int(moved)) for _, loss, _, moved, _ in rows]
+
+
+def loss_on_text(name):
+    model = transformers.AutoModelForCausalLM.from_pretrained(name)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    tokens = tokenizer.encode(TEXT, return_tensors="pt")[:, :64]
+    return model(input_ids=tokens, labels=tokens).loss.item()
 
 
 def test_a_budget_moves_bytes_and_leaves_the_losses_alone(tmp_path):
@@ -28,15 +35,12 @@ def test_a_budget_moves_bytes_and_leaves_the_losses_alone(tmp_path):
     windows.write_text(TEXT, encoding="utf-8-sig", newline="\r\n")
 
     roomy = finetune(unix, "--budget-mb=8192")
-    tight = finetune(windows, "--budget-mb=100", "--save", tmp_path / "tuned")
+    tight = finetune(windows, "--budget-mb=512", "--save", tmp_path / "tuned")
 
-    losses = [loss for loss, _, _ in tight]
-    assert losses == [loss for loss, _, _ in roomy]
-    assert float(losses[-1]) < float(losses[0])
-    assert all(moved == 0 for _, _, moved in roomy)
-    assert all(moved > 0 for _, _, moved in tight)
-    tuned = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "tuned")
-    assert tuned.config.model_type == "gpt2"
+    assert [loss for loss, _ in tight] == [loss for loss, _ in roomy]
+    assert [moved > 0 for _, moved in tight] == [True, True]
+    assert [moved for _, moved in roomy] == [0, 0]
+    assert loss_on_text(tmp_path / "tuned") < loss_on_text("distilbert/distilgpt2")
 
 
 @pytest.mark.parametrize(

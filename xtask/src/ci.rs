@@ -17,8 +17,10 @@ pub fn run(workspace: &Workspace) -> Result<()> {
     setup::libtorch(workspace)?;
     announce("Types and clippy");
     cmd!(sh, "mypy python/ebbtide").run()?;
+    // Clippy links nothing, so `doc-only` spares it a second build of tch's C++.
+    let with_tch = [&WITH_TCH[..], &["--features=tch/doc-only"]].concat();
     let the_rest = ["--package=ebbtide-python", "--package=xtask"];
-    for packages in [&WITH_TCH[..], &the_rest] {
+    for packages in [&with_tch[..], &the_rest] {
         let strictly = [
             "--all-targets",
             "--all-features",

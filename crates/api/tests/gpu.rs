@@ -28,6 +28,7 @@ fn gradients_keep_their_bits_on_cuda() {
 
 #[test]
 fn gradients_keep_their_bits_on_the_cpu() {
+    tch::set_num_threads(1);
     let model = Transformer::new(
         Shape {
             width: 64,
