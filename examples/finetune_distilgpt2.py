@@ -12,6 +12,7 @@ from pathlib import Path
 
 import torch
 import transformers
+
 from ebbtide import OffloadConfig, OffloadSession
 
 MODEL = "distilbert/distilgpt2"

@@ -12,8 +12,9 @@ import unittest
 
 import torch
 from devices import open_device
-from ebbtide import OffloadConfig, OffloadSession
 from llama import Llama, Shape
+
+from ebbtide import OffloadConfig, OffloadSession
 
 GPU_SHAPE = Shape(width=1024, depth=8, length=1024, batch_size=4, vocabulary=2048)
 CPU_SHAPE = Shape(width=64, depth=8, length=128, batch_size=8, vocabulary=64)

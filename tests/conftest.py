@@ -1,6 +1,7 @@
-import ebbtide
 import pytest
 import torch
+
+import ebbtide
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -7,8 +7,9 @@ import textwrap
 from pathlib import Path
 
 import torch
-from ebbtide import OffloadConfig, OffloadSession
 from torch import nn
+
+from ebbtide import OffloadConfig, OffloadSession
 
 MIB = 2**20
 ROOT = Path(__file__).parent.parent

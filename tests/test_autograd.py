@@ -1,5 +1,7 @@
 """Corners in which hooks on saved tensors could differ from plain autograd."""
 
+import weakref
+
 import pytest
 import torch
 from support import MIB, PLAIN, assert_same, batch, mlp, session, take_gradients
@@ -129,3 +131,84 @@ def test_the_profiler_sees_ops_and_memory():
         return [torch.tensor(gelu.count), torch.tensor(gelu.cpu_memory_usage > 0)]
 
     compare(program, model)
+
+
+def rounded(tensor):
+    return tensor.detach().half().float()
+
+
+def first_row_repeated(tensor):
+    return tensor.detach()[:1].expand_as(tensor)
+
+
+@pytest.mark.parametrize("rows", [4, 2048])
+@pytest.mark.parametrize("rebind", [rounded, first_row_repeated])
+def test_a_saved_input_that_is_rebound_is_read_as_autograd_would(rows, rebind):
+    model = mlp()
+
+    def program():
+        hidden = model[0](batch(rows))
+        loss = model[1](hidden).sum() + model(batch()).sum()
+        hidden.data = rebind(hidden)
+        loss.backward()
+
+    compare(program, model, budget_mb=12)
+
+
+def test_a_saved_result_that_is_rebound_keeps_its_old_bytes():
+    model = mlp()
+
+    def program():
+        result = model(batch()).exp()
+        loss = result.sum()
+        result.data = torch.zeros_like(result)
+        loss.backward()
+
+    compare(program, model)
+
+
+def test_a_tag_that_is_set_after_a_python_function_has_run_is_kept():
+    class Scaled(Square):
+        @staticmethod
+        def backward(ctx, grad):
+            return grad * getattr(ctx.saved_tensors[0], "scale", 1.0)
+
+    model = mlp()
+
+    def program():
+        hidden = model[0](batch())
+        loss = model[1:](Scaled.apply(hidden)).sum()
+        hidden.scale = 3.0
+        del hidden
+        loss.backward()
+
+    compare(program, model)
+
+
+def test_a_storage_that_is_weakly_referenced_stays():
+    model = mlp()
+
+    def program():
+        hidden = model[0](batch())
+        reference = weakref.ref(hidden.untyped_storage())
+        loss = model[1:](hidden).sum()
+        del hidden
+        total = torch.empty(0).set_(reference()).sum()
+        loss.backward()
+        return [total]
+
+    compare(program, model)
+
+
+@pytest.mark.parametrize("evaluate_at", [0, 3])
+def test_python_functions_are_still_offloaded_after_an_evaluation(evaluate_at):
+    managed, weight = session(12), torch.ones(1, requires_grad=True)
+    for index, rows in enumerate([256] * 40 + [2048] * 3):
+        with managed, torch.set_grad_enabled(index != evaluate_at):
+            x = batch(rows).tanh() + weight - 1
+            for _ in range(24):
+                x = Square.apply(x)
+            if x.requires_grad:
+                x.sum().backward()
+    assert managed.stats().offloaded_bytes > 0
+    assert managed.stats().peak_resident_bytes <= 12 * MIB

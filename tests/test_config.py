@@ -4,8 +4,9 @@ import os
 
 import numpy as np
 import pytest
-from ebbtide import OffloadConfig, OffloadSession, OverlapPlanner
 from support import mlp, run_python, session, step
+
+from ebbtide import OffloadConfig, OffloadSession, OverlapPlanner
 
 
 @pytest.mark.parametrize(

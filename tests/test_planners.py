@@ -1,12 +1,15 @@
 """Planners written in Python, trace files, and the command line."""
 
+import gc
 import json
 import subprocess
 import sys
+import weakref
 
 import pytest
-from ebbtide import ActionKind, Limits, OverlapPlanner, ResidencySchedule, Trace
 from support import MIB, PLAIN, ROOT, assert_same, mlp, run_python, session, step
+
+from ebbtide import ActionKind, Limits, OverlapPlanner, ResidencySchedule, Trace
 
 
 class Using:
@@ -85,6 +88,16 @@ def test_a_bad_planner_is_an_error_that_loses_nothing(build, error, message):
         assert_same([weight.grad for weight in model.parameters()], expected)
         assert managed.mode == "warmup"
         model.zero_grad()
+
+
+def test_a_planner_that_owns_its_session_is_collected():
+    trainer = Using(OverlapPlanner().build)
+    trainer.session = session(planner=trainer)
+    step(trainer.session, mlp())
+    reference = weakref.ref(trainer)
+    del trainer
+    gc.collect()
+    assert reference() is None
 
 
 @pytest.mark.parametrize("name", ["trace.json", "trace.json.gz"])

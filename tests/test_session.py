@@ -5,7 +5,6 @@ import warnings
 
 import pytest
 import torch
-from ebbtide import OffloadSession, OffloadWarning, skip_offload
 from support import (
     MIB,
     PLAIN,
@@ -17,6 +16,8 @@ from support import (
     step,
     take_gradients,
 )
+
+from ebbtide import OffloadSession, OffloadWarning, skip_offload
 
 pytestmark = pytest.mark.filterwarnings("error::ebbtide.OffloadWarning")
 

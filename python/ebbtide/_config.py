@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import functools
 import numbers
 import os
 import re
+import weakref
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NoReturn
 
@@ -64,7 +64,7 @@ def to_native(config: OffloadConfig) -> _native.Config:
             if budget is None
             else _mib("max_resident_activation_mb", budget),
             "host_cap_mb": _mib("max_offload_activation_mb", host_cap),
-            "planner": _planner(config.planner),
+            "planner": _planner(config),
             "spill_dir": _folder(config.spill_dir),
             "strict": config.strict,
             "min_storage_bytes": _min_storage_bytes(config.min_storage_bytes),
@@ -97,13 +97,17 @@ def _min_storage_bytes(value: object) -> int:
     return min(int(value), _LARGEST_STORAGE)
 
 
-def _planner(value: object) -> object:
+def _planner(config: OffloadConfig) -> object:
+    value: object = config.planner
     if value is None or isinstance(value, str):
         return value
     if isinstance(value, type) or not isinstance(value, Planner):
         remedy = "a name such as 'overlap', or an instance with build(trace, limits)"
         _refuse("planner", value, remedy)
-    return functools.partial(run_planner, value)
+    # The collector cannot see what Rust holds, so a planner that refers to its own
+    # session would keep it for ever. The session keeps the config alive instead.
+    owner = weakref.proxy(config)
+    return lambda trace, limits: run_planner(owner.planner, trace, limits)
 
 
 def _folder(value: object) -> str | None:

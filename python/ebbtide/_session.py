@@ -42,7 +42,10 @@ class Stats:
         floor_bytes: The lowest budget that the latest traced step can keep.
         stall_seconds: The time that compute waited for copies.
         replayed: Whether the step followed a plan to its end.
-        replans: How many times so far a plan has replaced an earlier one.
+        replans: How many plans have followed the first, for a new kind of step or as
+            a correction.
+        unmovable_bytes: The saved bytes that could not move, by reason: ``held``,
+            ``small``, ``skipped``, ``tagged``, ``not_dense`` and ``tier_refused``.
     """
 
     offloaded_bytes: int
@@ -54,6 +57,7 @@ class Stats:
     stall_seconds: float
     replayed: bool
     replans: int
+    unmovable_bytes: dict[str, int]
 
 
 class OffloadSession:

@@ -9,7 +9,7 @@ use ebbtide_ir::Bytes;
 use ebbtide_planner::{DEFAULT_PLANNER, Planner, planner_by_name};
 use ebbtide_tier_disk::SpillFolder;
 
-use crate::{Device, Error};
+use crate::{DeviceId, Error};
 
 /// A session's settings. They are checked when the session is made.
 #[derive(Clone, Debug)]
@@ -21,7 +21,7 @@ pub struct OffloadConfig {
     spill_dir: Option<PathBuf>,
     strict: bool,
     min_storage_bytes: u64,
-    device: Option<Device>,
+    device: Option<DeviceId>,
 }
 
 #[derive(Clone)]
@@ -44,7 +44,7 @@ pub(crate) struct Settings {
     pub(crate) engine: EngineConfig,
     pub(crate) spill_folder: Option<SpillFolder>,
     pub(crate) min_storage: Bytes,
-    pub(crate) device: Option<Device>,
+    pub(crate) device: Option<DeviceId>,
 }
 
 impl Default for OffloadConfig {
@@ -123,7 +123,7 @@ impl OffloadConfig {
 
     /// The device whose memory is budgeted. The default is the GPU on which torch has allocated
     /// most when the first step starts, or the CPU if there is none.
-    pub fn device(self, device: Device) -> Self {
+    pub fn device(self, device: DeviceId) -> Self {
         Self {
             device: Some(device),
             ..self

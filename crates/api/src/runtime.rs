@@ -12,7 +12,7 @@ use ebbtide_tier_disk::{Caveat, DiskTier, SpillFolder};
 use parking_lot::Mutex;
 
 use crate::config::Settings;
-use crate::{Device, Error};
+use crate::{DeviceId, Error};
 
 /// Made at the first step, when the model is on its device.
 pub(crate) struct Runtime {
@@ -20,7 +20,7 @@ pub(crate) struct Runtime {
     shim: Shim,
     device: Arc<TorchDevice>,
     min_storage: Bytes,
-    /// The last step had saves that are seen only while ops are watched.
+    /// A step has had saves that are seen only while ops are watched.
     needs_ops: AtomicBool,
     /// Given as a warning once something has been spilled.
     caveat: Mutex<Option<Caveat>>,
@@ -48,7 +48,7 @@ impl EventSink for Sink {
 impl Runtime {
     pub(crate) fn new(shim: Shim, settings: &Settings) -> Result<Self, Error> {
         let id = settings.device.map_or_else(|| shim.busiest_device(), Ok)?;
-        let (tier, caveat, ram): (Arc<dyn Tier>, _, _) = if let Device::Cuda(index) = id {
+        let (tier, caveat, ram): (Arc<dyn Tier>, _, _) = if let DeviceId::Cuda(index) = id {
             (Arc::new(CudaTier::new(index)?), None, None)
         } else {
             let folder = settings
@@ -95,7 +95,7 @@ impl Runtime {
         &self,
         RunningStep { observation, step }: RunningStep,
     ) -> Result<(), Error> {
-        self.needs_ops.store(observation.end()?, Relaxed);
+        self.needs_ops.fetch_or(observation.end()?, Relaxed);
         Ok(step.finish()?)
     }
 

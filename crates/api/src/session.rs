@@ -4,12 +4,13 @@ use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
 
+use ebbtide_libtorch::Shim;
 use parking_lot::Mutex;
 
 use crate::active::{self, Activation};
 use crate::config::Settings;
 use crate::runtime::{RunningStep, Runtime};
-use crate::{Error, Mode, OffloadConfig, Shim, Stats};
+use crate::{Error, Mode, OffloadConfig, Stats};
 
 /// Holds training steps to a memory budget. A clone is another handle to the same session.
 ///
@@ -47,7 +48,8 @@ impl OffloadSession {
         Self::with_shim(config, Shim::linked()?)
     }
 
-    /// A session over a shim that was loaded at run time, for bindings to other languages.
+    /// A session over a shim that was loaded at run time, for the Python module.
+    #[doc(hidden)]
     pub fn with_shim(config: OffloadConfig, shim: Shim) -> Result<Self, Error> {
         let settings = config.into_settings()?;
         Ok(Self(Arc::new(Shared {

@@ -5,7 +5,7 @@
 #[path = "../examples/demo/model.rs"]
 mod model;
 
-use ebbtide::{Device, OffloadConfig, OffloadSession};
+use ebbtide::{DeviceId, OffloadConfig, OffloadSession};
 
 use crate::model::{Shape, Transformer};
 
@@ -23,7 +23,7 @@ fn gradients_keep_their_bits_on_cuda() {
         },
         tch::Device::Cuda(0),
     );
-    train_under_budget(&model, Device::Cuda(0), 320);
+    train_under_budget(&model, DeviceId::Cuda(0), 320);
 }
 
 #[test]
@@ -37,7 +37,7 @@ fn gradients_keep_their_bits_on_the_cpu() {
         },
         tch::Device::Cpu,
     );
-    train_under_budget(&model, Device::Cpu, 8);
+    train_under_budget(&model, DeviceId::Cpu, 8);
 }
 
 fn train_under_budget(model: &Transformer, device: Device, budget_mib: u64) {

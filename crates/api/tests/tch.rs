@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use ebbtide::ir::{Limits, ResidencySchedule, Trace};
 use ebbtide::planner::{GreedyResidencyPlanner, PlanError};
-use ebbtide::{Device, Error, Mode, OffloadConfig, OffloadSession, Planner, skip_offload};
+use ebbtide::{DeviceId, Error, Mode, OffloadConfig, OffloadSession, Planner, skip_offload};
 use parking_lot::{Mutex, MutexGuard};
 use tch::kind::FLOAT_CPU;
 use tch::{Kind, Tensor};
@@ -57,7 +57,7 @@ impl Model {
 fn config() -> OffloadConfig {
     OffloadConfig::new()
         .max_resident_activation_mb(8.0)
-        .device(Device::Cpu)
+        .device(DeviceId::Cpu)
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! What can go wrong in a step.
 
-use ebbtide_ir::{Bytes, OpIdx};
+use ebbtide_ir::OpIdx;
 use ebbtide_planner::PlanError;
 use ebbtide_residency::ResidencyError;
 
@@ -34,7 +34,7 @@ pub enum ExecutorError {
     Plan(#[from] PlanError),
 }
 
-/// The first way in which a step differed from its trace. Saves and uses are counted together.
+/// The first way in which a step differed from its trace.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 #[non_exhaustive]
 #[allow(
@@ -55,14 +55,10 @@ pub enum Departure {
         traced: usize,
         actual: usize,
     },
-    #[error("save or use number {position} saved {actual}, but {traced} in the trace")]
-    SaveSize {
-        position: usize,
-        traced: Bytes,
-        actual: Bytes,
-    },
-    #[error("save or use number {position} is not the one in the trace, which has {traced}")]
-    OtherAnchor { position: usize, traced: usize },
-    #[error("it ended after {actual} saves and uses, but the trace has {traced}")]
-    EndedEarly { traced: usize, actual: usize },
+    #[error("it saved a tensor where the trace, after {saves} saves, has no more or has a use")]
+    ExtraSave { saves: u64 },
+    #[error("after {saves} saves it saved or used another tensor than the trace does")]
+    OtherTensor { saves: u64 },
+    #[error("it ended with {missing} of the trace's saves and uses still to come")]
+    EndedEarly { missing: usize },
 }

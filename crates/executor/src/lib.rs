@@ -48,7 +48,7 @@ mod pager;
 mod replay;
 mod warmup;
 
-pub use engine::{Engine, EngineConfig, Mode, Stats, Step, Warning, Watch};
+pub use engine::{Engine, EngineConfig, Mode, Stats, Step, UnmovableBytes, Warning, Watch};
 pub use error::{Departure, ExecutorError};
 pub use pager::{Measurements, Pager};
 pub use replay::ReplayExecutor;

@@ -1,4 +1,4 @@
-//! The first step: paged on demand, and recorded.
+//! Records a step while something else holds its budget.
 
 use std::sync::Arc;
 
@@ -8,17 +8,25 @@ use parking_lot::Mutex;
 
 use crate::{Executor, ExecutorError, Measurements, Pager};
 
-/// Records a step's trace and guide while its pager holds the budget.
+/// Records a step's trace and guide, and holds the budget by evicting on demand.
 pub struct WarmupExecutor {
     pager: Arc<Pager>,
+    inner: Arc<dyn Executor>,
     recorder: Mutex<TraceRecorder>,
 }
 
 impl WarmupExecutor {
     /// An executor for the step that `pager` has just begun.
     pub fn new(pager: Arc<Pager>) -> Self {
+        Self::around(Arc::clone(&pager), pager)
+    }
+
+    /// Records a step that `inner` runs, such as one that replays a plan.
+    pub(crate) fn around(pager: Arc<Pager>, inner: Arc<dyn Executor>) -> Self {
+        pager.take_out_of_reach();
         Self {
             pager,
+            inner,
             recorder: Mutex::default(),
         }
     }
@@ -36,7 +44,8 @@ impl Executor for WarmupExecutor {
     fn on_event(&self, event: Event<'_>) -> Result<(), ExecutorError> {
         let last_op_memory =
             matches!(event, Event::OpBegin { .. }).then(|| self.pager.next_op_memory());
-        let let_go = self.pager.handle(event)?;
+        let outcome = self.inner.on_event(event);
+        let let_go = self.pager.take_out_of_reach();
 
         let mut recorder = self.recorder.lock();
         let next_op = OpIdx::new(recorder.op_count());
@@ -50,6 +59,6 @@ impl Executor for WarmupExecutor {
         if last_op_memory.is_some() {
             self.pager.time_op(next_op);
         }
-        Ok(())
+        outcome
     }
 }

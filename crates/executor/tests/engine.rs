@@ -65,7 +65,9 @@ fn warmup_holds_the_budget_and_leads_to_replay() {
 #[test]
 fn a_step_that_fits_needs_no_op_events() {
     let (rig, stack) = (Rig::new(config(4, true)), trace(STACK));
-    rig.step(&stack).unwrap();
+    for _ in 0..2 {
+        rig.step(&stack).unwrap();
+    }
     let step = rig.engine.enter().unwrap();
     assert_eq!(step.watch(), Watch::Saves);
     Program::new(&stack, &rig.device)
@@ -89,27 +91,6 @@ fn ops_that_come_and_go_between_saves_are_no_departure() {
 }
 
 #[test]
-fn a_departure_is_paged_on_demand_and_planned_again() {
-    let rig = warmed_up(false);
-    let longer = trace("+s0:1; +s1:1; +s2:1; +s3:1; +s4:1 | s4; s3; s2; s1; s0");
-    let stats = rig.step(&longer).unwrap();
-    assert_eq!(
-        (stats.replayed, stats.peak_resident_bytes),
-        (false, 2 << 20)
-    );
-    assert_eq!(rig.engine.mode(), Mode::Warmup);
-    assert_eq!(rig.step(&longer).unwrap().replans, 1);
-    assert!(rig.step(&longer).unwrap().replayed);
-}
-
-#[test]
-fn a_step_that_saves_nothing_keeps_the_plan() {
-    let rig = warmed_up(false);
-    assert!(!rig.step(&trace("=a; =b")).unwrap().replayed);
-    assert_eq!(rig.engine.mode(), Mode::Replay);
-}
-
-#[test]
 fn strict_names_each_departure() {
     let departure = |text: &str| match warmed_up(true).step(&trace(text)) {
         Err(ExecutorError::Departed(departure)) => departure,
@@ -123,21 +104,15 @@ fn strict_names_each_departure() {
         departure("+s0:1 +s1:1 !s1 =a").to_string(),
         "op0 (a) gave 2 outputs, but 1 in the trace"
     );
-    assert!(matches!(
-        departure("+s0:2 =a"),
-        Departure::SaveSize { position: 1, .. }
-    ));
-    assert!(matches!(
+    assert_eq!(
         departure("+s0:1 =a; s0"),
-        Departure::OtherAnchor { position: 2, .. }
-    ));
-    assert!(matches!(
-        departure("+s0:1 =a"),
-        Departure::EndedEarly {
-            actual: 1,
-            traced: 8
-        }
-    ));
+        Departure::OtherTensor { saves: 1 }
+    );
+    assert_eq!(
+        departure("+s0:1; +s1:1; +s2:1; +s3:1; +s4:1"),
+        Departure::ExtraSave { saves: 4 }
+    );
+    assert_eq!(departure("+s0:1 =a"), Departure::EndedEarly { missing: 7 });
 }
 
 #[test]

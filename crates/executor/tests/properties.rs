@@ -52,8 +52,9 @@ proptest! {
             let planned: Bytes = saves.map(|action| recorded.bytes(action.storage)).sum();
 
             // With no limit the pager evicts nothing, so only the plan can hold the budget.
-            pager.begin_step(Bytes::mib(1024));
-            let replay = ReplayExecutor::new(pager.clone(), plan, guide.clone());
+            let no_limit = Bytes::mib(1024);
+            pager.begin_step(no_limit);
+            let replay = ReplayExecutor::new(pager.clone(), plan, guide.clone(), no_limit);
             let measured = run(&replay)?;
             replay.finish()?;
             prop_assert!(measured.peak <= budget, "{}: {} > {}", name, measured.peak, budget);

@@ -15,10 +15,25 @@ pub struct StorageRef {
     pub bytes: Bytes,
 }
 
+/// Why a saved storage is not offered for moving.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Obstacle {
+    /// It is below the size threshold.
+    Small,
+    /// The user asked for it to stay.
+    Skipped,
+    /// It would come back without attributes that the program may read.
+    Tagged,
+    /// It is not an ordinary dense tensor.
+    NotDense,
+}
+
 /// One fact about a running step.
 ///
 /// Only saved storages ever move, so `Used`, `Written` and `Died` matter for those alone.
 #[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
 pub enum Event<'a> {
     /// An op is about to run. Ops do not nest.
     OpBegin {
@@ -38,6 +53,13 @@ pub enum Event<'a> {
     GradientKept(StorageRef),
     /// A resident storage was saved for backward, perhaps not for the first time.
     Saved(StorageRef),
+    /// This many saves were made, since the last `Saved` or `Used`, that got no `Saved` event.
+    ///
+    /// A framework that leaves out small storages sends this before the next of those two, so
+    /// that a save keeps its number when a change of shape takes another past the threshold.
+    SavesLeftOut(u64),
+    /// A storage was saved and can never move. This only feeds the statistics.
+    Unmovable(StorageRef, Obstacle),
     /// A saved storage is needed. It is resident once the event has been handled, and the
     /// device must say that it may not move from before the event until the use is over.
     Used(StorageKey),

@@ -9,8 +9,10 @@ use crate::{Bytes, StorageId};
 pub struct Guide {
     /// One per op of the trace.
     pub ops: Vec<OpGuide>,
-    /// Every save and use, in order. Op numbers shift between steps; these do not.
+    /// Saves and uses, in order. Op numbers shift between steps; these do not.
     pub anchors: Vec<Anchor>,
+    /// The number of saves, counting those of storages that the trace does not hold.
+    pub saves: u64,
 }
 
 /// What replay expects of one op.
@@ -27,10 +29,12 @@ pub struct OpGuide {
 pub struct Anchor {
     /// What happened.
     pub kind: AnchorKind,
-    /// To which storage: `None` for one that the trace does not hold, such as a frozen weight.
-    pub storage: Option<StorageId>,
+    /// To which storage.
+    pub storage: StorageId,
     /// How many ops had begun by then.
     pub ops_begun: usize,
+    /// How many saves came before it, counting those that were left out.
+    pub saves_before: u64,
 }
 
 /// The two events that anchor replay's clock.

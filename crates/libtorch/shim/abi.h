@@ -21,6 +21,8 @@ struct Storage {
   uint64_t bytes;
 };
 
+enum class Obstacle : uint32_t { kSmall, kSkipped, kTagged, kNotDense };
+
 struct Stream {
   int64_t id;
   void* handle;
@@ -32,7 +34,8 @@ struct DeviceUsage {
   uint64_t ever_allocated;
 };
 
-// What the shim calls. `listener` is the one that was given to `enter`.
+// What the shim calls. `listener` is the one that was given to `enter`, and `left_out` counts the
+// saves since the last `saved` or `used` that were not reported.
 struct Callbacks {
   void* (*arena_allocate)(size_t bytes);
   bool (*arena_free)(void* block);
@@ -40,8 +43,9 @@ struct Callbacks {
   Error (*op_begin)(const void* listener, const char* name, const Storage* inputs, size_t count);
   Error (*op_end)(const void* listener, const Storage* outputs, size_t count);
   Error (*gradient_kept)(const void* listener, Storage gradient);
-  Error (*saved)(const void* listener, Storage storage);
-  Error (*used)(const void* listener, void* key);
+  Error (*saved)(const void* listener, Storage storage, uint64_t left_out);
+  Error (*unmovable)(const void* listener, Storage storage, Obstacle obstacle);
+  Error (*used)(const void* listener, void* key, uint64_t left_out);
   Error (*save_dropped)(const void* listener, void* key);
   void (*drop_listener)(const void* listener);
 };
@@ -52,7 +56,7 @@ struct Table {
   Error (*install)(const Callbacks* callbacks);
   Error (*serve_cpu_from)(size_t smallest_bytes);
   Error (*enter)(const void* listener, int32_t device, uint64_t min_bytes, bool watch_ops);
-  Error (*leave)(bool* needs_ops);
+  Error (*leave)(bool* has_python_saves);
   void (*begin_skip)();
   void (*end_skip)();
   Error (*busiest_device)(int32_t* device);

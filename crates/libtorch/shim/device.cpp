@@ -51,9 +51,15 @@ bool is_unreachable(void* key, uint64_t bytes, uint32_t saves) {
   c10::StorageImpl& storage = storage_at(key);
   // A storage's Python object outlives the program's last reference to it, and holds a count.
   // It is read on both sides of that count, in case another thread trades one for the other.
-  bool has_idle_object = storage.pyobj_slot()->has_unique_reference();
-  if (c10::raw::intrusive_ptr::use_count(&storage) != saves + has_idle_object) return false;
-  if (has_idle_object != storage.pyobj_slot()->has_unique_reference()) return false;
+  auto has_idle_object = [slot = storage.pyobj_slot()] {
+    return slot->has_unique_reference() && !has_weak_references(slot->load_pyobj());
+  };
+  bool had_idle_object = has_idle_object();
+  auto borrowed = c10::intrusive_ptr<c10::StorageImpl>::reclaim(&storage);
+  // The weak count is one while there is no weak reference.
+  bool is_ours = borrowed.use_count() == saves + had_idle_object && borrowed.weak_use_count() == 1;
+  borrowed.release();
+  if (!is_ours || had_idle_object != has_idle_object()) return false;
   const c10::DataPtr& memory = storage._mutable_data_ptr_no_checks();
   return storage.resizable() && storage.allocator() && storage.nbytes() == bytes && memory &&
          memory.get() == memory.get_context();
@@ -70,7 +76,12 @@ abi::Error allocate_storage(void* key, int64_t stream) {
     }
     is_reloading = true;
     auto done = c10::make_scope_exit([] { is_reloading = false; });
-    storage.set_data_ptr_noswap(storage.allocator()->allocate(storage.nbytes()));
+    try {
+      storage.set_data_ptr_noswap(storage.allocator()->allocate(storage.nbytes()));
+    } catch (const c10::OutOfMemoryError&) {
+      reload_ran_out_of_memory = true;
+      throw;
+    }
   });
 }
 

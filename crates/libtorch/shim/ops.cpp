@@ -23,6 +23,7 @@ struct Operator {
 // The outermost range on this thread whose insides are not reported.
 struct Opaque {
   const at::RecordFunction* call = nullptr;
+  bool is_op = false;
   bool is_reported = false;
   // The leaf that this range gives its first gradient.
   const at::Tensor* leaf = nullptr;
@@ -71,7 +72,7 @@ void begin_operator(Step& step, const at::RecordFunction& call, const Operator& 
   // A mode or a subclass redispatches to plain calls, and those are reported.
   if (c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::Python)) return;
   if (op.is_view) {
-    opaque = {&call};
+    opaque = {.call = &call, .is_op = true};
     return;
   }
   Storages inputs;
@@ -82,18 +83,19 @@ void begin_operator(Step& step, const at::RecordFunction& call, const Operator& 
     if (auto storage = storage_on(step.device, tensor); storage.key) inputs.push_back(storage);
   });
   if (has_subclass || (has_tensors && inputs.empty())) return;
-  opaque = {&call, true};
+  opaque = {.call = &call, .is_op = true, .is_reported = true};
   step.latch(rust->op_begin(step.listener, call.name(), inputs.data(), inputs.size()));
 }
 
 // Which ops accumulate a gradient depends on whether there is one yet, so none is reported.
 void begin_node(Step& step, const at::RecordFunction& call) {
+  forget_python_saves();
   auto node = torch::autograd::get_current_node();
   if (auto* accumulator = dynamic_cast<torch::autograd::AccumulateGrad*>(node.get())) {
     const at::Tensor& leaf = accumulator->variable;
-    opaque = {&call, false, leaf.defined() && !leaf.grad().defined() ? &leaf : nullptr};
+    opaque = {.call = &call, .leaf = leaf.defined() && !leaf.grad().defined() ? &leaf : nullptr};
   } else if (node && step.skips(*node)) {
-    opaque = {&call};
+    opaque = {.call = &call};
   }
 }
 
@@ -116,14 +118,17 @@ void end_opaque(Step& step, const at::RecordFunction& call, Opaque range) {
 
 // RecordFunction swallows exceptions, so errors here are latched.
 std::unique_ptr<at::ObserverContext> on_begin(const at::RecordFunction& call) {
-  if (opaque.call || is_skipping()) return nullptr;
+  if (opaque.is_op) return nullptr;
   std::shared_ptr<Step> step = Step::current();
   if (!step) return nullptr;
+  if (opaque.call || is_skipping()) {
+    // A GPU announces no allocation, so its allocator is read at each op that is not reported.
+    if (!step->device.is_cpu()) step->latch(rust->allocating(step->listener, 0));
+    return nullptr;
+  }
   step->latch(guarded([&] {
     if (step->has_python_saves && !c10::impl::TorchDispatchModeTLS::any_modes_set()) {
-      for_each_tensor(call.inputs(), [&](const at::Tensor& input) {
-        if (input.defined()) adopt_python_saves(step, input);
-      });
+      adopt_python_saves(step, call);
     }
     if (const Operator* op = find_operator(call)) {
       begin_operator(*step, call, *op);

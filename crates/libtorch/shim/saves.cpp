@@ -1,4 +1,5 @@
 // Saved-variable hooks with no Python in them: they report each save, use and death.
+#include <ATen/SequenceNumber.h>
 #include <c10/core/impl/TorchDispatchModeTLS.h>
 #include <torch/csrc/autograd/engine.h>
 
@@ -10,28 +11,44 @@ namespace {
 using torch::autograd::Engine;
 using torch::autograd::SavedVariableHooks;
 
-bool is_parameter(const at::TensorBase& tensor) { return tensor.requires_grad() && tensor.is_leaf(); }
+// Autograd holds an op's input itself, and so sees a later `input.data = other`. Of a result it
+// holds an alias. A result has the newest node, and a tensor with no Python object has no `.data`.
+bool is_rebindable_input(const at::Tensor& tensor) {
+  if (tensor.is_leaf()) return true;
+  return tensor.unsafeGetTensorImpl()->pyobj_slot()->load_pyobj() &&
+         tensor.grad_fn()->sequence_nr() + 1 != at::sequence_number::peek();
+}
+
+bool is_same_view(const c10::TensorImpl& a, const c10::TensorImpl& b) {
+  return a.unsafe_storage().is_alias_of(b.unsafe_storage()) && a.dtype() == b.dtype() &&
+         a.storage_offset() == b.storage_offset() && a.sizes() == b.sizes() &&
+         a.strides() == b.strides();
+}
 
 class Save final : public SavedVariableHooks {
  public:
-  Save(std::shared_ptr<Step> step, bool needs_ops) : step_(std::move(step)), needs_ops_(needs_ops) {}
+  explicit Save(std::shared_ptr<Step> step) : step_(std::move(step)) {}
 
   void call_pack_hook(const at::Tensor& tensor) override {
     version_ = tensor._version();
-    abi::Storage storage = storage_on(step_->device, tensor);
-    bool is_managed = storage.key && storage.bytes >= std::max<uint64_t>(step_->min_bytes, 1) &&
-                      !is_parameter(tensor) && !(tensor.is_view() && is_parameter(tensor._base()));
-    // An alias shares the storage and the version counter, and nothing else. So it makes no cycle
-    // through its grad_fn, and each reference to the storage but the saves' is the program's.
-    held_ = is_managed || !tensor.is_leaf() ? tensor.tensor_data() : tensor;
-    if (!is_managed) {
-      step_.reset();
-      return;
+    abi::Storage storage = managed_storage(tensor);
+    if (!storage.key && tensor.is_leaf()) {
+      held_ = tensor;
+    } else {
+      // An alias shares the storage and the version counter, and nothing else. So it makes no
+      // cycle through its grad_fn, and any other reference to the storage is the program's.
+      held_ = tensor.tensor_data();
+      if (is_dense(tensor) && is_rebindable_input(tensor)) input_.emplace(tensor.getIntrusivePtr());
     }
-    if (tensor.is_leaf()) leaf_ = WeakImpl(tensor.getIntrusivePtr());
-    if (needs_ops_) step_->needs_ops = true;
-    key_ = storage.key;
-    raise_if(rust->saved(step_->listener, storage));
+    // What a skipped region saves may vary, so it is not counted.
+    bool is_counted = !is_skipping();
+    step_->saves += is_counted;
+    if (storage.key) {
+      key_ = storage.key;
+      raise_if(rust->saved(step_->listener, storage, step_->saves_left_out.exchange(0)));
+    } else {
+      std::exchange(step_, nullptr)->saves_left_out += is_counted;
+    }
   }
 
   at::Tensor call_unpack_hook() override {
@@ -40,15 +57,12 @@ class Save final : public SavedVariableHooks {
                 "one of the variables needed for gradient computation has been modified by an "
                 "inplace operation: [", held_.toString(), "] is at version ", held_._version(),
                 "; expected version ", version_, " instead");
-    if (!key_) return held_;
-    if (at::Tensor rebound = rebound_leaf(); rebound.defined()) return rebound;
-    TORCH_CHECK(!step_->is_inherited(),
-                "ebbtide: this graph was made under a session in the parent process, and cannot "
-                "be differentiated in a forked child; run the forward pass in the child");
-    // The alias comes first: it keeps the storage from being evicted once it is back.
-    at::Tensor alias = held_.tensor_data();
-    raise_if(rust->used(step_->listener, key_));
-    return alias;
+    at::Tensor result = key_ ? restore() : held_;
+    if (input_ && !input_->expired() &&
+        !is_same_view(*input_->_unsafe_get_target(), *held_.unsafeGetTensorImpl())) {
+      if (at::Tensor rebound(input_->lock()); rebound.defined()) return rebound.tensor_data();
+    }
+    return result;
   }
 
   // The tensor is dropped after this body, with no lock held: dropping it can wait for the GIL.
@@ -57,57 +71,87 @@ class Save final : public SavedVariableHooks {
   }
 
  private:
-  using WeakImpl = c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
+  // Null for a weight, and for what can never move.
+  abi::Storage managed_storage(const at::Tensor& tensor) const {
+    if (is_parameter(tensor) || (tensor.is_view() && is_parameter(tensor._base()))) return {};
+    abi::Storage storage = storage_on(step_->device, tensor);
+    if (!is_dense(tensor) && tensor.device() == step_->device) {
+      auto elements = tensor.sym_numel().maybe_as_int().value_or(0);
+      step_->report_unmovable({tensor.unsafeGetTensorImpl(), uint64_t(elements * tensor.element_size())},
+                              abi::Obstacle::kNotDense);
+    } else if (is_skipping()) {
+      step_->report_unmovable(storage, abi::Obstacle::kSkipped);
+    } else if (storage.bytes < step_->min_bytes) {
+      step_->report_unmovable(storage, abi::Obstacle::kSmall);
+    } else {
+      return storage;
+    }
+    return {};
+  }
 
-  // With no hooks autograd holds a leaf itself, and so sees a later `leaf.data = other`.
-  at::Tensor rebound_leaf() const {
-    if (!leaf_ || leaf_->expired()) return {};
-    if (leaf_->_unsafe_get_target()->unsafe_storage().unsafeGetStorageImpl() == key_) return {};
-    return at::Tensor(leaf_->lock());
+  at::Tensor restore() {
+    TORCH_CHECK(!step_->is_inherited(),
+                "ebbtide: this graph was made under a session in the parent process, and cannot "
+                "be differentiated in a forked child; run the forward pass in the child");
+    // The alias comes first: it keeps the storage from being evicted once it is back.
+    at::Tensor alias = held_.tensor_data();
+    reload_ran_out_of_memory = false;
+    abi::Error error = rust->used(step_->listener, key_, step_->saves_left_out.exchange(0));
+    TORCH_CHECK_WITH(OutOfMemoryError, !(error && reload_ran_out_of_memory), error);
+    raise_if(error);
+    return alias;
   }
 
   std::shared_ptr<Step> step_;
-  const bool needs_ops_;
   at::Tensor held_;
-  std::optional<WeakImpl> leaf_;
+  std::optional<c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>> input_;
   int64_t version_ = 0;
   void* key_ = nullptr;
 };
 
-// Takes the parameters of `execute` from the header, because they differ between versions.
-template <class>
-struct ExecutingThrough;
-template <class Result, class... Parameters>
-struct ExecutingThrough<Result (Engine::*)(Parameters...)> : Engine {
-  Result execute(Parameters... parameters) override { return previous.execute(parameters...); }
+struct WrappingEngine : Engine {
   Engine& previous = Engine::get_default_engine();
 };
 
+// Adds one forwarded virtual to a class. Its parameters come from the header, because they differ
+// between versions.
+#define EBBTIDE_FORWARD(method, Name, Base)                                          \
+  template <class>                                                                   \
+  struct Name##With;                                                                 \
+  template <class Result, class... Parameters>                                       \
+  struct Name##With<Result (Engine::*)(Parameters...)> : Base {                      \
+    Result method(Parameters... parameters) override {                               \
+      return previous.method(std::forward<Parameters>(parameters)...);               \
+    }                                                                                \
+  };                                                                                 \
+  using Name = Name##With<decltype(&Engine::method)>
+
+// `thread_main` is protected, and runs only on the threads of an engine that itself executes.
+EBBTIDE_FORWARD(execute, Executing, WrappingEngine);
+EBBTIDE_FORWARD(execute_with_graph_task, Resuming, Executing);
+EBBTIDE_FORWARD(thread_init, Starting, Resuming);
+EBBTIDE_FORWARD(thread_on_exception, Failing, Starting);
+EBBTIDE_FORWARD(make_anomaly_metadata, Explaining, Failing);
+#if __has_include(<torch/csrc/autograd/node_creation_hook.h>)
+EBBTIDE_FORWARD(get_node_creation_hooks, ForwardingEngine, Explaining);
+#else
+using ForwardingEngine = Explaining;
+#endif
+
 // Autograd asks the default engine for hooks. This one answers, and passes all else on.
-struct HookingEngine final : ExecutingThrough<decltype(&Engine::execute)> {
+struct HookingEngine final : ForwardingEngine {
   std::unique_ptr<SavedVariableHooks> get_default_saved_variable_hooks() override {
     // Checkpointing's hooks and the user's own come first.
     if (auto theirs = previous.get_default_saved_variable_hooks()) return theirs;
     std::shared_ptr<Step> step = Step::current();
     // A dispatch mode, such as the compiler's tracer, would see the alias being made.
-    if (!step || is_skipping() || c10::impl::TorchDispatchModeTLS::any_modes_set()) return nullptr;
-    bool is_python = is_python_function_saving();
-    if (is_python && !hookable_function) {
+    if (!step || c10::impl::TorchDispatchModeTLS::any_modes_set()) return nullptr;
+    if (is_python_function_saving()) {
       step->has_python_saves = true;
-      return nullptr;
+      if (!hookable_function) return nullptr;
     }
-    return make_save(std::move(step), is_python);
+    return make_save(std::move(step));
   }
-
-  std::unique_ptr<torch::autograd::AnomalyMetadata> make_anomaly_metadata() override {
-    return previous.make_anomaly_metadata();
-  }
-
-#if __has_include(<torch/csrc/autograd/node_creation_hook.h>)
-  std::vector<std::unique_ptr<torch::autograd::NodeCreationHook>> get_node_creation_hooks() override {
-    return previous.get_node_creation_hooks();
-  }
-#endif
 };
 
 void install_engine() {
@@ -117,8 +161,8 @@ void install_engine() {
 
 }  // namespace
 
-std::unique_ptr<SavedVariableHooks> make_save(std::shared_ptr<Step> step, bool needs_ops) {
-  return std::make_unique<Save>(std::move(step), needs_ops);
+std::unique_ptr<SavedVariableHooks> make_save(std::shared_ptr<Step> step) {
+  return std::make_unique<Save>(std::move(step));
 }
 
 }  // namespace ebbtide

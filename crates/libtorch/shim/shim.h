@@ -21,7 +21,7 @@ inline const abi::Callbacks* rust = nullptr;
 // One entry into a session. Its saves keep it alive, and through it the Rust listener.
 class Step {
  public:
-  Step(const void* listener, c10::Device device, uint64_t min_bytes);
+  Step(const void* listener, c10::Device device, uint64_t min_bytes, bool watches_ops);
   ~Step();
 
   // The step that the calling thread works for: its own, or the one whose backward it runs.
@@ -38,12 +38,16 @@ class Step {
   void skip_nodes(uint64_t first, uint64_t end);
   bool skips(const torch::autograd::Node& node);
 
+  void report_unmovable(abi::Storage storage, abi::Obstacle obstacle);
+
   const void* const listener;
   const c10::Device device;
   const uint64_t min_bytes;
+  const bool watches_ops;
+  // Such saves are reported only while ops are watched.
   std::atomic<bool> has_python_saves = false;
-  // Set once a save has been reported that would have been missed with ops unwatched.
-  std::atomic<bool> needs_ops = false;
+  std::atomic<uint64_t> saves = 0;
+  std::atomic<uint64_t> saves_left_out = 0;
 
  private:
   const uint64_t forks_;
@@ -59,29 +63,40 @@ bool is_skipping();
 at::RecordFunctionCallback op_watcher();
 
 // saves.cpp
-std::unique_ptr<torch::autograd::SavedVariableHooks> make_save(std::shared_ptr<Step> step,
-                                                               bool needs_ops);
+std::unique_ptr<torch::autograd::SavedVariableHooks> make_save(std::shared_ptr<Step> step);
 
 // python.cpp
 bool is_python_function_saving();
 bool may_hook_python_function(const at::RecordFunction& call);
-void adopt_python_saves(const std::shared_ptr<Step>& step, const at::Tensor& consumed);
+void adopt_python_saves(const std::shared_ptr<Step>& step, const at::RecordFunction& call);
+void forget_python_saves();
+bool has_weak_references(PyObject* object);
 
 // Whether a Python Function that may be hooked at once is running on this thread.
 inline thread_local const at::RecordFunction* hookable_function = nullptr;
 
 // While set, allocations are reloads, for which Rust has already made room.
 inline thread_local bool is_reloading = false;
+// Set when a reload finds the device full, so that the error can keep its type through Rust.
+inline thread_local bool reload_ran_out_of_memory = false;
 
 inline c10::Device device_of(int32_t index) {
   return index == abi::kCpu ? c10::Device(c10::kCPU) : c10::Device(c10::kCUDA, index);
 }
 
+inline bool is_parameter(const at::TensorBase& tensor) {
+  return tensor.requires_grad() && tensor.is_leaf();
+}
+
+inline bool is_dense(const at::Tensor& tensor) {
+  const c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
+  return typeid(impl) == typeid(c10::TensorImpl) && !impl.is_python_dispatch();
+}
+
 // The storage of an ordinary dense tensor on `device`, or a null key for anything else.
 inline abi::Storage storage_on(c10::Device device, const at::Tensor& tensor) {
   const c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
-  if (typeid(impl) != typeid(c10::TensorImpl) || impl.is_python_dispatch() ||
-      !impl.unsafe_storage() || impl.unsafe_storage().device() != device) {
+  if (!is_dense(tensor) || !impl.unsafe_storage() || impl.unsafe_storage().device() != device) {
     return {};
   }
   c10::StorageImpl* storage = impl.unsafe_storage().unsafeGetStorageImpl();

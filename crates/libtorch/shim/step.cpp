@@ -44,7 +44,7 @@ void watch_forks() {
 
 abi::Error enter(const void* listener, int32_t device, uint64_t min_bytes, bool watch_ops) {
   return guarded([&] {
-    auto step = std::make_shared<Step>(listener, device_of(device), min_bytes);
+    auto step = std::make_shared<Step>(listener, device_of(device), min_bytes, watch_ops);
     TORCH_CHECK(!entered, "a session is already active on this thread");
     at::CallbackHandle callback = at::INVALID_CALLBACK_HANDLE;
     // Backward on the CPU stays on this thread, so there it needs no marker.
@@ -57,7 +57,7 @@ abi::Error enter(const void* listener, int32_t device, uint64_t min_bytes, bool 
   });
 }
 
-abi::Error leave(bool* needs_ops) {
+abi::Error leave(bool* has_python_saves) {
   return guarded([&] {
     std::unique_ptr<Entry> entry(std::exchange(entered, nullptr));
     if (!entry) return;
@@ -66,7 +66,8 @@ abi::Error leave(bool* needs_ops) {
       std::lock_guard lock(registry.mutex);
       std::erase_if(registry.steps, [&](auto& known) { return known.first == entry->callback; });
     }
-    *needs_ops = entry->step->needs_ops;
+    forget_python_saves();
+    *has_python_saves = entry->step->has_python_saves;
     std::string error = entry->step->latched();
     TORCH_CHECK(error.empty(), error);
   });
@@ -85,8 +86,12 @@ void end_skip() {
 
 bool is_skipping() { return skip_depth > 0; }
 
-Step::Step(const void* listener, c10::Device device, uint64_t min_bytes)
-    : listener(listener), device(device), min_bytes(min_bytes), forks_(forks) {}
+Step::Step(const void* listener, c10::Device device, uint64_t min_bytes, bool watches_ops)
+    : listener(listener),
+      device(device),
+      min_bytes(std::max<uint64_t>(min_bytes, 1)),
+      watches_ops(watches_ops),
+      forks_(forks) {}
 
 Step::~Step() {
   if (!is_inherited()) rust->drop_listener(listener);
@@ -116,6 +121,10 @@ void Step::latch(abi::Error error) {
 std::string Step::latched() {
   std::lock_guard lock(mutex_);
   return error_;
+}
+
+void Step::report_unmovable(abi::Storage storage, abi::Obstacle obstacle) {
+  if (watches_ops && storage.key) latch(rust->unmovable(listener, storage, obstacle));
 }
 
 void Step::skip_nodes(uint64_t first, uint64_t end) {

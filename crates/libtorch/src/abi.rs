@@ -2,10 +2,18 @@
 
 use std::ffi::{CStr, c_char, c_void};
 
+use ebbtide_ir::Obstacle;
+
 use crate::ShimError;
 
 pub(crate) const ABI_VERSION: u32 = 1;
 pub(crate) const CPU: i32 = -1;
+pub(crate) const OBSTACLES: [Obstacle; 4] = [
+    Obstacle::Small,
+    Obstacle::Skipped,
+    Obstacle::Tagged,
+    Obstacle::NotDense,
+];
 
 pub(crate) type Error = *const c_char;
 pub(crate) type Listener = *const c_void;
@@ -42,8 +50,9 @@ pub(crate) struct Callbacks {
         unsafe extern "C" fn(Listener, *const c_char, *const Storage, usize) -> Error,
     pub(crate) op_end: unsafe extern "C" fn(Listener, *const Storage, usize) -> Error,
     pub(crate) gradient_kept: unsafe extern "C" fn(Listener, Storage) -> Error,
-    pub(crate) saved: unsafe extern "C" fn(Listener, Storage) -> Error,
-    pub(crate) used: unsafe extern "C" fn(Listener, Key) -> Error,
+    pub(crate) saved: unsafe extern "C" fn(Listener, Storage, u64) -> Error,
+    pub(crate) unmovable: unsafe extern "C" fn(Listener, Storage, u32) -> Error,
+    pub(crate) used: unsafe extern "C" fn(Listener, Key, u64) -> Error,
     pub(crate) save_dropped: unsafe extern "C" fn(Listener, Key) -> Error,
     pub(crate) drop_listener: unsafe extern "C" fn(Listener),
 }

@@ -8,8 +8,8 @@ use ebbtide_arena::Arena;
 use ebbtide_ir::{Bytes, StorageKey, StorageRef};
 use ebbtide_residency::{Device, DeviceError, DeviceMemory, RawMemory, Stream, Usage};
 use parking_lot::Mutex;
-use rustc_hash::FxHashMap;
 
+use crate::saves::{Saved, Saves};
 use crate::{Shim, ShimError, abi, ram};
 
 /// Even a perfectly packed arena ends in two part-filled pages, so evicting cannot win these back.
@@ -48,7 +48,7 @@ pub struct TorchDevice {
     shim: Shim,
     id: DeviceId,
     memory: Memory,
-    saved: Mutex<FxHashMap<StorageKey, Saved>>,
+    saves: Mutex<Saves>,
     is_watching_ops: AtomicBool,
 }
 
@@ -57,15 +57,6 @@ enum Memory {
     Cuda {
         last_reading: Mutex<abi::DeviceUsage>,
     },
-}
-
-/// The shim's saves keep a storage alive for as long as it has one of these.
-#[derive(Clone, Copy)]
-struct Saved {
-    saves: u32,
-    bytes: Bytes,
-    stream: abi::Stream,
-    is_on_one_stream: bool,
 }
 
 impl TorchDevice {
@@ -85,7 +76,7 @@ impl TorchDevice {
             shim,
             id,
             memory,
-            saved: Mutex::default(),
+            saves: Mutex::default(),
             is_watching_ops: AtomicBool::new(true),
         };
         // This fails if torch has no such device.
@@ -98,48 +89,42 @@ impl TorchDevice {
         self.id
     }
 
-    pub(crate) fn set_watching_ops(&self, watching: bool) {
-        self.is_watching_ops.store(watching, Relaxed);
+    pub(crate) fn begin_step(&self, watch_ops: bool) {
+        self.is_watching_ops.store(watch_ops, Relaxed);
+        self.saves.lock().forget_unsaved();
+    }
+
+    pub(crate) fn begin_op(&self, inputs: &[StorageRef]) {
+        if self.id != DeviceId::Cpu {
+            let stream = self.stream().ok();
+            self.saves.lock().begin_op(inputs, stream);
+        }
+    }
+
+    pub(crate) fn end_op(&self, outputs: &[Option<StorageRef>]) {
+        if self.id != DeviceId::Cpu {
+            self.saves.lock().end_op(outputs);
+        }
     }
 
     pub(crate) fn add_save(&self, storage: StorageRef) {
-        let stream = self.stream();
-        let mut saved = self.saved.lock();
-        let first = Saved {
-            saves: 0,
-            bytes: storage.bytes,
-            stream: *stream.as_ref().unwrap_or(&abi::Stream::default()),
-            is_on_one_stream: true,
-        };
-        let saved = saved.entry(storage.key).or_insert(first);
-        saved.saves += 1;
-        saved.bytes = storage.bytes;
-        saved.is_on_one_stream &= stream.is_ok_and(|stream| stream == saved.stream);
+        let stream = self.stream().ok();
+        self.saves.lock().add(storage, stream);
     }
 
     /// Calls `died` if that was the storage's last save, while its stream can still be asked for.
     pub(crate) fn remove_save<T>(&self, key: StorageKey, died: impl FnOnce() -> T) -> Option<T> {
-        let is_last = self.saved.lock().get_mut(&key).is_some_and(|saved| {
-            saved.saves -= 1;
-            saved.saves == 0
-        });
-        is_last.then(|| {
-            let outcome = died();
-            let mut saved = self.saved.lock();
-            if saved.get(&key).is_some_and(|saved| saved.saves == 0) {
-                saved.remove(&key);
-            }
-            outcome
-        })
+        let is_last = self.saves.lock().remove_one(key);
+        is_last
+            .then(died)
+            .inspect(|_| self.saves.lock().forget_if_unsaved(key))
     }
 
     fn saved(&self, key: StorageKey) -> (abi::Key, Saved) {
-        let saved = *self
-            .saved
-            .lock()
-            .get(&key)
-            .expect("only saved storages are bound");
-        (ptr::with_exposed_provenance_mut(key.0), saved)
+        (
+            ptr::with_exposed_provenance_mut(key.0),
+            self.saves.lock().get(key),
+        )
     }
 
     fn stream(&self) -> Result<abi::Stream, ShimError> {
@@ -189,14 +174,17 @@ fn cuda_peak_between(last: abi::DeviceUsage, now: abi::DeviceUsage, is_within_on
 
 impl Device for TorchDevice {
     fn may_move(&self, storage: StorageKey, bytes: Bytes) -> bool {
-        let (key, saved) = self.saved(storage);
+        let key = ptr::with_exposed_provenance_mut(storage.0);
+        // Held across the call, or a save that is dropped meanwhile would hide a reference.
+        let saves = self.saves.lock();
         // SAFETY: a bound storage is alive, because its last save waits for it to be forgotten.
-        let is_unreachable = saved.is_on_one_stream
-            && unsafe { (self.shim.0.is_unreachable)(key, bytes.0, saved.saves) };
+        let is_unreachable = saves.is_on_one_stream(storage)
+            && unsafe { (self.shim.0.is_unreachable)(key, bytes.0, saves.get(storage).count) };
+        drop(saves);
         match self.memory {
             // A block from before the arena is not counted, so moving it would gain nothing.
-            // SAFETY: as above.
             Memory::Ram(arena) => {
+                // SAFETY: as above.
                 is_unreachable && arena.contains(unsafe { (self.shim.0.address)(key) })
             }
             Memory::Cuda { .. } => is_unreachable,

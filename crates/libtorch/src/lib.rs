@@ -11,6 +11,7 @@ mod abi;
 mod device;
 mod listener;
 mod ram;
+mod saves;
 mod shim;
 
 pub use device::{DeviceId, TorchDevice};

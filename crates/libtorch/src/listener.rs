@@ -23,6 +23,16 @@ pub(crate) struct Listener {
     pub(crate) sink: Arc<dyn EventSink>,
 }
 
+impl Listener {
+    fn send_left_out(&self, saves: u64) -> Result<(), Box<dyn Error>> {
+        if saves == 0 {
+            Ok(())
+        } else {
+            self.sink.on_event(Event::SavesLeftOut(saves))
+        }
+    }
+}
+
 pub(crate) static CALLBACKS: abi::Callbacks = abi::Callbacks {
     arena_allocate: ram::allocate,
     arena_free: ram::free,
@@ -31,6 +41,7 @@ pub(crate) static CALLBACKS: abi::Callbacks = abi::Callbacks {
     op_end,
     gradient_kept,
     saved,
+    unmovable,
     used,
     save_dropped,
     drop_listener,
@@ -93,6 +104,7 @@ unsafe extern "C" fn op_begin(
             .filter_map(|input| input.get())
             .collect::<SmallVec<[_; 8]>>();
         answer(listener, |it| {
+            it.device.begin_op(inputs);
             it.sink.on_event(Event::OpBegin { name, inputs })
         })
     }
@@ -109,7 +121,10 @@ unsafe extern "C" fn op_end(
         let outputs = &outputs
             .map(|output| output.get())
             .collect::<SmallVec<[_; 8]>>();
-        answer(listener, |it| it.sink.on_event(Event::OpEnd { outputs }))
+        answer(listener, |it| {
+            it.device.end_op(outputs);
+            it.sink.on_event(Event::OpEnd { outputs })
+        })
     }
 }
 
@@ -123,19 +138,44 @@ unsafe extern "C" fn gradient_kept(listener: abi::Listener, gradient: abi::Stora
     unsafe { answer(listener, report) }
 }
 
-unsafe extern "C" fn saved(listener: abi::Listener, storage: abi::Storage) -> abi::Error {
+unsafe extern "C" fn saved(
+    listener: abi::Listener,
+    storage: abi::Storage,
+    left_out: u64,
+) -> abi::Error {
     let report = |it: &Listener| {
         let storage = storage.get().ok_or("a save has no storage")?;
         it.device.add_save(storage);
+        it.send_left_out(left_out)?;
         it.sink.on_event(Event::Saved(storage))
     };
     // SAFETY: the save keeps the step, and so the listener, alive.
     unsafe { answer(listener, report) }
 }
 
-unsafe extern "C" fn used(listener: abi::Listener, key: abi::Key) -> abi::Error {
+unsafe extern "C" fn unmovable(
+    listener: abi::Listener,
+    storage: abi::Storage,
+    obstacle: u32,
+) -> abi::Error {
+    let event = || {
+        Some(Event::Unmovable(
+            storage.get()?,
+            *abi::OBSTACLES.get(obstacle as usize)?,
+        ))
+    };
+    // SAFETY: the shim's step owns the listener throughout the call.
+    unsafe {
+        answer(listener, |it| {
+            event().map_or(Ok(()), |event| it.sink.on_event(event))
+        })
+    }
+}
+
+unsafe extern "C" fn used(listener: abi::Listener, key: abi::Key, left_out: u64) -> abi::Error {
     let key = StorageKey(key.addr());
     let report = |it: &Listener| {
+        it.send_left_out(left_out)?;
         it.sink.on_event(Event::Used(key))?;
         // Raw kernels and compiled graphs write without a trace, so any use may be a write.
         it.sink.on_event(Event::Written(key))

@@ -119,7 +119,7 @@ impl Shim {
         min_bytes: Bytes,
         watch_ops: bool,
     ) -> Result<Observation, ShimError> {
-        device.set_watching_ops(watch_ops);
+        device.begin_step(watch_ops);
         let listener = Box::into_raw(Box::new(Listener {
             device: Arc::clone(device),
             sink,

@@ -4,7 +4,8 @@ use std::cell::RefCell;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use ebbtide::{Device, Mode, OffloadConfig, OffloadSession, Shim, Step};
+use ebbtide::{DeviceId, Mode, OffloadConfig, OffloadSession, Step};
+use ebbtide_libtorch::Shim;
 use pyo3::prelude::*;
 
 use crate::errors::from_session;
@@ -53,7 +54,7 @@ impl Config {
             config = config.spill_dir(folder);
         }
         if let Some(index) = settings.device {
-            config = config.device(usize::try_from(index).map_or(Device::Cpu, Device::Cuda));
+            config = config.device(usize::try_from(index).map_or(DeviceId::Cpu, DeviceId::Cuda));
         }
         config = match settings.planner {
             Some(PlannerArgument::Name(name)) => config.planner_name(name),
@@ -78,6 +79,17 @@ struct Stats {
     stall_seconds: f64,
     replayed: bool,
     replans: u64,
+    unmovable_bytes: UnmovableBytes,
+}
+
+#[derive(IntoPyObject)]
+struct UnmovableBytes {
+    held: u64,
+    small: u64,
+    skipped: u64,
+    tagged: u64,
+    not_dense: u64,
+    tier_refused: u64,
 }
 
 #[pyclass(frozen, module = "ebbtide._native")]
@@ -118,6 +130,15 @@ impl Session {
 
     fn stats(&self, py: Python<'_>) -> Stats {
         let stats = py.detach(|| self.0.stats());
+        let ebbtide::UnmovableBytes {
+            held,
+            small,
+            skipped,
+            tagged,
+            not_dense,
+            tier_refused,
+            ..
+        } = stats.unmovable_bytes;
         Stats {
             offloaded_bytes: stats.offloaded_bytes,
             recomputed_bytes: stats.recomputed_bytes,
@@ -128,6 +149,14 @@ impl Session {
             stall_seconds: stats.stall_seconds,
             replayed: stats.replayed,
             replans: stats.replans,
+            unmovable_bytes: UnmovableBytes {
+                held,
+                small,
+                skipped,
+                tagged,
+                not_dense,
+                tier_refused,
+            },
         }
     }
 

@@ -20,12 +20,14 @@ pub enum CudaError {
     OldDriver(&'static str),
 
     /// A call into the driver failed.
-    #[error("{call} failed with {code:?}; {}", remedy(*.code))]
+    #[error("{call} failed with {name}; {remedy}")]
     Driver {
         /// The driver's function.
         call: &'static str,
         /// What it returned.
-        code: CUresult,
+        name: String,
+        /// What to do about it.
+        remedy: &'static str,
     },
 
     /// The tier was made by the process that this one was forked from.
@@ -76,6 +78,16 @@ pub enum CudaError {
     /// A fence names a copy that never started.
     #[error("{0:?} names no copy of this tier; pass only what `save` and `load` returned")]
     UnknownFence(Fence),
+}
+
+impl CudaError {
+    pub(crate) fn driver(call: &'static str, code: CUresult) -> Self {
+        Self::Driver {
+            call,
+            name: format!("{code:?}"),
+            remedy: remedy(code),
+        }
+    }
 }
 
 fn remedy(code: CUresult) -> &'static str {

@@ -42,7 +42,8 @@ impl TraceRecorder {
             Event::GradientKept(StorageRef { key, .. }) if self.saved_id(key).is_none() => {
                 self.tracker.forget(key)
             }
-            Event::GradientKept(_) | Event::Allocating(_) | Event::Written(_) => {}
+            Event::SavesLeftOut(count) => self.guide.saves += count,
+            _ => {}
         }
     }
 
@@ -92,10 +93,14 @@ impl TraceRecorder {
         for op in &mut ops {
             op.reads = op.reads.iter().copied().filter_map(renumber).collect();
         }
-        let outputs = guide.ops.iter_mut().flat_map(|op| &mut op.outputs);
-        for id in outputs.chain(guide.anchors.iter_mut().map(|anchor| &mut anchor.storage)) {
+        for id in guide.ops.iter_mut().flat_map(|op| &mut op.outputs) {
             *id = id.and_then(renumber);
         }
+        guide.anchors.retain_mut(|anchor| {
+            renumber(anchor.storage)
+                .map(|id| anchor.storage = id)
+                .is_some()
+        });
         for (op, &seconds) in ops.iter_mut().zip(seconds) {
             op.seconds = if seconds.is_finite() {
                 seconds.max(0.0)
@@ -167,23 +172,26 @@ impl TraceRecorder {
             self.lives.push(Life::new(self.latest_op(), !just_made));
             self.tracker.register_activation(storage)
         });
-        self.anchor(AnchorKind::Save(storage.bytes), Some(id));
+        self.anchor(AnchorKind::Save(storage.bytes), id);
+        self.guide.saves += 1;
     }
 
     fn use_saved(&mut self, key: StorageKey) {
         self.backward_from.get_or_insert(self.running_or_next_op());
-        self.anchor(AnchorKind::Use, self.saved_id(key));
+        if let Some(id) = self.saved_id(key) {
+            self.anchor(AnchorKind::Use, id);
+        }
     }
 
-    fn anchor(&mut self, kind: AnchorKind, storage: Option<StorageId>) {
+    fn anchor(&mut self, kind: AnchorKind, storage: StorageId) {
         let op = self.running_or_next_op();
-        if let Some(id) = storage {
-            self.lives[id.index()].hold(op);
-        }
+        self.lives[storage.index()].hold(op);
+        let (ops_begun, saves_before) = (self.ops.len(), self.guide.saves);
         self.guide.anchors.push(Anchor {
             kind,
             storage,
-            ops_begun: self.ops.len(),
+            ops_begun,
+            saves_before,
         });
     }
 

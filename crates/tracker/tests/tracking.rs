@@ -84,8 +84,12 @@ fn a_saved_frozen_weight_is_left_out_but_a_compiled_result_is_not() {
 
     let (trace, guide) = recorder.finish(&[]);
     assert_eq!(trace.unmanaged_peak(), Bytes::mib(4));
-    let anchored: Vec<_> = guide.anchors.iter().map(|anchor| anchor.storage).collect();
-    assert_eq!(anchored, [None, Some(StorageId(0))]);
+    let anchored: Vec<_> = guide
+        .anchors
+        .iter()
+        .map(|anchor| (anchor.storage, anchor.saves_before))
+        .collect();
+    assert_eq!(anchored, [(StorageId(0), 1)]);
 }
 
 #[test]
@@ -132,7 +136,7 @@ proptest! {
         }
         let (trace, guide) = recorder.finish(&[f64::NAN, -1.0]);
         prop_assert_eq!(trace.ops().len(), guide.ops.len());
-        for id in guide.anchors.iter().filter_map(|anchor| anchor.storage) {
+        for id in guide.anchors.iter().map(|anchor| anchor.storage) {
             prop_assert!(trace.storages()[id.index()].movable);
         }
     }

@@ -97,8 +97,8 @@ pub fn train(run: Run) -> Result<Report> {
 
 fn open_session(budget_mb: f64, device: Device) -> Result<OffloadSession> {
     let device = match device {
-        Device::Cuda(index) => ebbtide::Device::Cuda(index),
-        _ => ebbtide::Device::Cpu,
+        Device::Cuda(index) => ebbtide::DeviceId::Cuda(index),
+        _ => ebbtide::DeviceId::Cpu,
     };
     let config = OffloadConfig::new()
         .max_resident_activation_mb(budget_mb)

@@ -1,23 +1,28 @@
 //! The step's life cycle, the same for every framework.
 
+mod conclusion;
 mod config;
-mod planning;
+mod follower;
+mod kind;
+mod repertoire;
 mod report;
+mod scale;
 mod step;
 
 use std::mem::{Discriminant, discriminant};
 use std::sync::Arc;
 
-use ebbtide_ir::{Bytes, Event, Trace};
+use ebbtide_ir::{Event, Trace};
 use ebbtide_residency::{Device, ResidencyManager, Tier};
 use parking_lot::Mutex;
 
 pub use config::EngineConfig;
-pub use report::{Stats, Warning};
+pub use report::{Stats, UnmovableBytes, Warning};
 pub use step::{Step, Watch};
 
-use crate::{Executor, ExecutorError, Measurements, Pager, ReplayExecutor, WarmupExecutor};
-use planning::{Basis, Planned};
+use crate::{Executor, ExecutorError, Measurements, Pager, WarmupExecutor};
+use follower::Follower;
+use repertoire::{Forecast, Repertoire};
 
 /// How the next step will start.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -28,12 +33,12 @@ pub enum Mode {
     Replay,
 }
 
-/// Traces a step, plans, replays, and traces again when a step departs from its trace.
+/// Traces a step, plans, and replays. It keeps a plan for each kind and size of step that it meets.
 ///
 /// Keep it alive for as long as any storage that was saved under it: backward may come later.
 pub struct Engine {
     pager: Arc<Pager>,
-    config: EngineConfig,
+    config: Arc<EngineConfig>,
     state: Mutex<State>,
 }
 
@@ -42,8 +47,7 @@ struct State {
     /// From entry until the step's planning is over, which is after `running` has gone.
     is_busy: bool,
     running: Option<Running>,
-    planned: Option<Arc<Planned>>,
-    plan_is_stale: bool,
+    repertoire: Repertoire,
     stats: Stats,
     /// Stalls are added up only when asked for, because that waits for the device.
     last_step: Option<Arc<Mutex<Measurements>>>,
@@ -51,15 +55,21 @@ struct State {
     warnings: Vec<Warning>,
 }
 
-#[derive(Clone)]
-enum Running {
-    Warmup(Arc<WarmupExecutor>),
-    Replay(Arc<ReplayExecutor>, Arc<Planned>),
+/// A step has a follower, a recorder, or a recorder around a follower.
+struct Running {
+    outermost: Arc<dyn Executor>,
+    follower: Option<Arc<Follower>>,
+    recorder: Option<Arc<WarmupExecutor>>,
+    checks: bool,
+    watch: Watch,
 }
 
 impl State {
-    fn current_plan(&self) -> Option<&Arc<Planned>> {
-        self.planned.as_ref().filter(|_| !self.plan_is_stale)
+    fn warn(&mut self, warning: Warning) {
+        if !self.warned.contains(&discriminant(&warning)) {
+            self.warned.push(discriminant(&warning));
+            self.warnings.push(warning);
+        }
     }
 }
 
@@ -82,7 +92,7 @@ impl Engine {
         )));
         Self {
             pager,
-            config,
+            config: Arc::new(config),
             state: Mutex::default(),
         }
     }
@@ -96,13 +106,9 @@ impl Engine {
     ///
     /// After an error from [`Event::Used`], the storage must not be read.
     pub fn on_event(&self, event: Event<'_>) -> Result<(), ExecutorError> {
-        let running = self.state.lock().running.clone();
-        let outcome = match &running {
-            Some(Running::Warmup(executor)) => executor.on_event(event),
-            Some(Running::Replay(executor, _)) => executor.on_event(event),
-            None => self.pager.handle(event).map(drop).map_err(Into::into),
-        };
-        match outcome {
+        let executor =
+            (self.state.lock().running.as_ref()).map(|running| Arc::clone(&running.outermost));
+        match executor.as_deref().unwrap_or(&*self.pager).on_event(event) {
             Err(ExecutorError::Departed(_)) if !self.config.strict => Ok(()),
             outcome => outcome,
         }
@@ -110,7 +116,7 @@ impl Engine {
 
     /// How the next step will start.
     pub fn mode(&self) -> Mode {
-        if self.state.lock().current_plan().is_some() {
+        if self.state.lock().repertoire.latest().is_some() {
             Mode::Replay
         } else {
             Mode::Warmup
@@ -128,13 +134,9 @@ impl Engine {
         }
     }
 
-    /// The trace of the latest plan.
+    /// The trace of the plan that was last made or followed.
     pub fn trace(&self) -> Option<Arc<Trace>> {
-        let state = self.state.lock();
-        state
-            .planned
-            .as_ref()
-            .map(|planned| Arc::clone(&planned.basis.trace))
+        (self.state.lock().repertoire.latest()).map(|fit| Arc::clone(&fit.kind.trace))
     }
 
     /// The warnings given since the last call.
@@ -147,32 +149,51 @@ impl Engine {
         if std::mem::replace(&mut state.is_busy, true) {
             return Err(ExecutorError::SessionIsBusy);
         }
-        let planned = state.current_plan().cloned();
+        let forecast = state.repertoire.forecast();
         drop(state);
 
-        let pager = Arc::clone(&self.pager);
-        pager.begin_step(
-            planned
-                .as_ref()
-                .map_or(self.config.budget, |planned| planned.limit),
-        );
-        let watch = planned.as_ref().map_or(Watch::Ops, |planned| planned.watch);
-        let running = match planned {
-            None => Running::Warmup(Arc::new(WarmupExecutor::new(pager))),
-            Some(planned) => {
-                let replay = ReplayExecutor::new(
-                    pager,
-                    Arc::clone(&planned.plan),
-                    Arc::clone(&planned.basis.guide),
-                );
-                Running::Replay(
-                    Arc::new(replay.timing_ops(planned.wants_op_times())),
-                    planned,
-                )
-            }
+        self.pager.begin_step(self.config.budget);
+        let running = self.executors_for(forecast);
+        Ok(self.state.lock().running.insert(running).watch)
+    }
+
+    fn executors_for(&self, forecast: Option<Forecast>) -> Running {
+        let pager = || Arc::clone(&self.pager);
+        let Some(Forecast {
+            likeliest,
+            others,
+            watch,
+            records,
+            checks,
+        }) = forecast
+        else {
+            let warmup = Arc::new(WarmupExecutor::new(pager()));
+            return Running {
+                outermost: warmup.clone(),
+                follower: None,
+                recorder: Some(warmup),
+                checks: false,
+                watch: Watch::Ops,
+            };
         };
-        self.state.lock().running = Some(running);
-        Ok(watch)
+        let follower = Arc::new(Follower::new(
+            pager(),
+            Arc::clone(&self.config),
+            likeliest,
+            others,
+        ));
+        let recorder = records.then(|| Arc::new(WarmupExecutor::around(pager(), follower.clone())));
+        let outermost: Arc<dyn Executor> = match &recorder {
+            Some(recorder) => recorder.clone(),
+            None => follower.clone(),
+        };
+        Running {
+            outermost,
+            follower: Some(follower),
+            recorder,
+            checks,
+            watch,
+        }
     }
 
     fn abandon_step(&self) {
@@ -185,13 +206,8 @@ impl Engine {
     fn finish_step(&self) -> Result<(), ExecutorError> {
         let _leaving = Leaving(self);
         let (running, mut measured) = self.stop_running();
+        let outcome = self.conclude(&running, &mut measured);
         self.pager.residency().wait_for_transfers();
-        let outcome = match running {
-            Running::Warmup(warmup) => self.finish_warmup(&warmup, &mut measured).map(|()| false),
-            Running::Replay(replay, planned) => {
-                self.finish_replay(&replay, &planned, &mut measured)
-            }
-        };
         self.publish(measured, matches!(outcome, Ok(true)));
         outcome.map(drop)
     }
@@ -203,92 +219,6 @@ impl Engine {
             .expect("a `Step` ends once")
     }
 
-    fn finish_warmup(
-        &self,
-        warmup: &WarmupExecutor,
-        measured: &mut Measurements,
-    ) -> Result<(), ExecutorError> {
-        let residency = self.pager.residency();
-        residency.sync_all_transfers();
-        let (trace, guide) = warmup.finish(measured);
-        let basis = Basis::new(trace, guide, measured, residency.tier().bytes_per_second());
-        self.state.lock().stats.floor_bytes = basis.floor.0;
-        if let Some(warning) = basis.floor_warning(self.config.budget) {
-            self.warn_or_fail(warning)?;
-        }
-        self.review(measured, basis.floor)?;
-
-        let planned = basis.plan(&self.config)?;
-        // A little spare keeps replay from growing the pool again when its blocks fall otherwise.
-        let host_bytes = planned.plan.host_bytes();
-        residency.pool().trim(host_bytes + Bytes(host_bytes.0 / 4));
-        self.adopt(planned, true);
-        Ok(())
-    }
-
-    /// Says whether the step followed the plan to its end.
-    fn finish_replay(
-        &self,
-        replay: &ReplayExecutor,
-        planned: &Planned,
-        measured: &mut Measurements,
-    ) -> Result<bool, ExecutorError> {
-        if planned.watch == Watch::Saves {
-            // Unwatched gradients were counted, so take off as much as the trace accounts for.
-            let traced = planned.plan.peak_bytes();
-            for peak in [&mut measured.peak, &mut measured.unmanaged_peak] {
-                *peak = peak
-                    .saturating_sub(planned.basis.gradients)
-                    .max(traced.min(*peak));
-            }
-        }
-        let followed = replay.finish();
-        match &followed {
-            Err(departure) if self.config.strict => return Err(departure.clone().into()),
-            // A step that saved nothing, such as an evaluation, says nothing about the plan.
-            Err(_) if !replay.has_saved() && !planned.basis.guide.anchors.is_empty() => {}
-            Err(_) => self.state.lock().plan_is_stale = true,
-            Ok(()) => {
-                let link = self.pager.residency().tier().bytes_per_second();
-                if let Some(corrected) = planned.corrected(&self.config, measured, link)? {
-                    let differs = corrected.plan.schedule() != planned.plan.schedule();
-                    self.adopt(corrected, differs);
-                }
-            }
-        }
-        self.review(measured, planned.basis.floor)?;
-        Ok(followed.is_ok())
-    }
-
-    /// Reports what kept a step from holding its budget, other than its floor.
-    fn review(&self, measured: &Measurements, floor: Bytes) -> Result<(), ExecutorError> {
-        let budget = self.config.budget;
-        if let Some(fault) = &measured.fault {
-            return self.warn_or_fail(Warning::CouldNotOffload {
-                cause: fault.to_string(),
-            });
-        }
-        if measured.peak > budget && floor <= budget {
-            let overshoot = Warning::Overshoot {
-                budget,
-                peak: measured.peak,
-            };
-            if self.pager.residency().device().announces_allocations() {
-                return self.warn_or_fail(overshoot);
-            }
-            // Here even a budget that a plan can keep may be overshot before there is one.
-            self.warn(overshoot);
-        }
-        Ok(())
-    }
-
-    fn adopt(&self, planned: Planned, is_new: bool) {
-        let mut state = self.state.lock();
-        let replaced = state.planned.replace(Arc::new(planned));
-        state.plan_is_stale = false;
-        state.stats.replans += u64::from(is_new && replaced.is_some());
-    }
-
     fn publish(&self, measured: Measurements, replayed: bool) {
         let mut state = self.state.lock();
         state.stats = Stats {
@@ -296,25 +226,10 @@ impl Engine {
             recomputed_bytes: measured.recomputed.0,
             peak_resident_bytes: measured.peak.0,
             unmanaged_peak_bytes: measured.unmanaged_peak.0,
+            unmovable_bytes: measured.unmovable,
             replayed,
             ..state.stats
         };
         state.last_step = Some(Arc::new(Mutex::new(measured)));
-    }
-
-    fn warn_or_fail(&self, warning: Warning) -> Result<(), ExecutorError> {
-        if self.config.strict {
-            return Err(ExecutorError::Strict(warning));
-        }
-        self.warn(warning);
-        Ok(())
-    }
-
-    fn warn(&self, warning: Warning) {
-        let mut state = self.state.lock();
-        if !state.warned.contains(&discriminant(&warning)) {
-            state.warned.push(discriminant(&warning));
-            state.warnings.push(warning);
-        }
     }
 }

@@ -1,6 +1,6 @@
 //! What a user learns about a step.
 
-use ebbtide_ir::{Bytes, OpIdx};
+use ebbtide_ir::{Bytes, Obstacle, OpIdx};
 
 /// Figures for the last step.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -22,8 +22,39 @@ pub struct Stats {
     pub stall_seconds: f64,
     /// Whether the step followed a plan to its end.
     pub replayed: bool,
-    /// How many times so far a plan has replaced an earlier one.
+    /// How many plans have followed the first, for a new kind of step or as a correction.
     pub replans: u64,
+    /// The saved bytes that could not move, by reason.
+    pub unmovable_bytes: UnmovableBytes,
+}
+
+/// Saved bytes that could not move. A replayed step that fits does not look for them.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct UnmovableBytes {
+    /// The program could still reach them when backward began, as last traced.
+    pub held: u64,
+    /// Their storages are below the size threshold.
+    pub small: u64,
+    /// They were saved under `skip_offload`.
+    pub skipped: u64,
+    /// A custom function saved them, and may read their attributes.
+    pub tagged: u64,
+    /// They are in sparse, nested or quantized tensors, or in subclasses that wrap others.
+    pub not_dense: u64,
+    /// The step went this far over its limit while the host tier was full or failing.
+    pub tier_refused: u64,
+}
+
+impl UnmovableBytes {
+    pub(crate) fn add(&mut self, obstacle: Obstacle, bytes: Bytes) {
+        *match obstacle {
+            Obstacle::Small => &mut self.small,
+            Obstacle::Skipped => &mut self.skipped,
+            Obstacle::Tagged => &mut self.tagged,
+            _ => &mut self.not_dense,
+        } += bytes.0;
+    }
 }
 
 /// A promise that a step could not keep. Each kind is given once; its results are still right.

@@ -7,17 +7,15 @@ mod victims;
 use ebbtide_ir::{ActionKind, Bytes, Event, OpIdx, StorageKey};
 use ebbtide_residency::{BufferId, Location, ResidencyError, ResidencyManager, Stream};
 use parking_lot::{Mutex, MutexGuard};
-use smallvec::SmallVec;
+use rustc_hash::FxHashSet;
 
+use crate::{Executor, ExecutorError, UnmovableBytes};
 use meter::{Meter, Reading};
 use timeline::Timeline;
 use victims::Victims;
 
 /// Under pressure, polls that are due within this many ops are made early.
 const EARLY_POLL_OPS: u64 = 4;
-
-/// Saved storages that the program has just been seen to let go of.
-pub(crate) type OutOfReach = SmallVec<[StorageKey; 4]>;
 
 /// Evicts when memory is short, and reloads when a storage is used.
 ///
@@ -45,6 +43,10 @@ struct StepState {
     fragmentation: Bytes,
     fault: Option<ResidencyError>,
     timeline: Timeline,
+    unmovable: UnmovableBytes,
+    counted_as_unmovable: FxHashSet<StorageKey>,
+    /// The storages that the program has been seen to let go of, if a recorder wants them.
+    out_of_reach: Option<Vec<StorageKey>>,
 }
 
 /// What one step used.
@@ -63,6 +65,8 @@ pub struct Measurements {
     pub fragmentation: Bytes,
     /// The first reason for which a storage that should have moved stayed where it was.
     pub fault: Option<ResidencyError>,
+    /// The saved bytes that could not move, apart from those that the program held.
+    pub unmovable: UnmovableBytes,
     pub(crate) last_op_peak: Bytes,
     timeline: Timeline,
 }
@@ -115,6 +119,9 @@ impl Pager {
             fragmentation: Bytes::ZERO,
             fault: None,
             timeline: Timeline::new(self.residency.tier().stopwatch()),
+            unmovable: UnmovableBytes::default(),
+            counted_as_unmovable: FxHashSet::default(),
+            out_of_reach: None,
         };
         let reading = self.read();
         let mut state = self.state.lock();
@@ -126,7 +133,10 @@ impl Pager {
     pub fn end_step(&self) -> Option<Measurements> {
         self.on_timeline(Timeline::end);
         let State { meter, step, .. } = &mut *self.measure();
-        let step = step.take()?;
+        let mut step = step.take()?;
+        if step.fault.is_some() {
+            step.unmovable.tier_refused = meter.peak.saturating_sub(step.limit).0;
+        }
         Some(Measurements {
             peak: meter.peak,
             unmanaged_peak: meter.unmanaged_peak,
@@ -135,46 +145,10 @@ impl Pager {
             gradients: meter.gradients,
             fragmentation: step.fragmentation,
             fault: step.fault,
+            unmovable: step.unmovable,
             last_op_peak: meter.next_op(),
             timeline: step.timeline,
         })
-    }
-
-    /// Does what an event needs whatever the plan. It fails only if a use cannot have its bytes.
-    pub(crate) fn handle(&self, event: Event<'_>) -> Result<OutOfReach, ResidencyError> {
-        let mut let_go = OutOfReach::new();
-        match event {
-            Event::OpBegin { .. } => {
-                self.state.lock().victims.count_op();
-                self.poll(0, &mut let_go);
-                self.make_room_unannounced(&mut let_go);
-            }
-            Event::OpEnd { .. } => {}
-            Event::Allocating(bytes) => self.make_room(bytes, &mut let_go),
-            Event::GradientKept(storage) => self.measure().meter.exempt_gradient(storage.bytes),
-            Event::Saved(storage) => {
-                let id = self.residency.bind(storage);
-                self.state.lock().victims.note_save(id, storage.key);
-                self.make_room_unannounced(&mut let_go);
-            }
-            Event::Used(key) => {
-                if let Some(id) = self.residency.lookup(key) {
-                    self.restore(id, &mut let_go)?;
-                }
-            }
-            Event::Written(key) => {
-                if let Some(id) = self.residency.lookup(key) {
-                    self.waiting_for(id, || self.residency.release_host(id))?;
-                }
-            }
-            Event::Died(key) => {
-                if let Some(id) = self.residency.lookup(key) {
-                    self.state.lock().victims.remove(id);
-                    self.paging(|| self.waiting_for(id, || self.residency.forget(id)));
-                }
-            }
-        }
-        Ok(let_go)
     }
 
     /// Tries one action of a plan. It never evicts another storage, nor goes over the limit.
@@ -212,26 +186,36 @@ impl Pager {
         self.on_timeline(|timeline, stream| timeline.begin_op(op, stream));
     }
 
+    /// Follows a plan that is made for `limit`, or with `None` goes on without one.
+    ///
     /// A plan has already made room for what the framework allocates unannounced.
-    pub(crate) fn set_following_plan(&self, following: bool) {
-        if let Some(step) = &mut self.state.lock().step {
-            step.keeps_headroom = !following;
-        }
+    pub(crate) fn set_plan_limit(&self, limit: Option<Bytes>) {
+        self.on_step(|step| {
+            step.keeps_headroom = limit.is_none();
+            step.limit = limit.unwrap_or(step.limit);
+        });
     }
 
-    fn restore(&self, id: BufferId, let_go: &mut OutOfReach) -> Result<(), ResidencyError> {
+    /// The storages that the program has been seen to let go of since the first or last call.
+    pub(crate) fn take_out_of_reach(&self) -> Vec<StorageKey> {
+        self.on_step(|step| step.out_of_reach.replace(Vec::new()))
+            .flatten()
+            .unwrap_or_default()
+    }
+
+    fn restore(&self, id: BufferId) -> Result<(), ResidencyError> {
         self.state.lock().victims.note_held(id);
         let bring_back = || self.residency.device_storage(id);
         match self.residency.locate(id) {
             Some((Location::Host | Location::Dropped, bytes)) => {
-                self.make_room(bytes, let_go);
+                self.make_room(bytes);
                 self.paging(|| self.stalled(bring_back))
             }
             _ => self.waiting_for(id, bring_back),
         }
     }
 
-    fn make_room_unannounced(&self, let_go: &mut OutOfReach) {
+    fn make_room_unannounced(&self) {
         if !self.residency.device().announces_allocations() {
             let state = self.state.lock();
             let keeps_headroom = state.step.as_ref().is_some_and(|step| step.keeps_headroom);
@@ -241,11 +225,11 @@ impl Pager {
                 Bytes::ZERO
             };
             drop(state);
-            self.make_room(headroom, let_go);
+            self.make_room(headroom);
         }
     }
 
-    fn make_room(&self, wanted: Bytes, let_go: &mut OutOfReach) {
+    fn make_room(&self, wanted: Bytes) {
         let mut has_polled = false;
         while let Some(need) = self.shortage(wanted) {
             let victim = self.state.lock().victims.best();
@@ -253,16 +237,13 @@ impl Pager {
                 Some(id) if self.settle(id, self.evict(id)) == Attempt::Failed => return,
                 Some(_) => {}
                 None if has_polled => {
-                    if let Some(step) = &mut self.state.lock().step {
-                        step.worst_need = step.worst_need.max(need);
-                    }
+                    self.on_step(|step| step.worst_need = step.worst_need.max(need));
                     return;
                 }
                 None => {
                     // Look at everything before the peak rises, and otherwise only at the young.
-                    let is_worst = (self.state.lock().step.as_ref())
-                        .is_some_and(|step| need > step.worst_need);
-                    self.poll(if is_worst { u64::MAX } else { EARLY_POLL_OPS }, let_go);
+                    let is_worst = self.on_step(|step| need > step.worst_need) == Some(true);
+                    self.poll(if is_worst { u64::MAX } else { EARLY_POLL_OPS });
                     has_polled = true;
                 }
             }
@@ -280,15 +261,9 @@ impl Pager {
         })
     }
 
-    fn poll(&self, within_ops: u64, let_go: &mut OutOfReach) {
+    fn poll(&self, within_ops: u64) {
         let due = self.state.lock().victims.due_within(within_ops);
-        for id in due {
-            if self.residency.may_move(id) {
-                let_go.extend(self.note_movable(id));
-            } else {
-                self.state.lock().victims.note_still_held(id);
-            }
-        }
+        due.into_iter().for_each(|id| self.rank(id));
     }
 
     fn evict(&self, id: BufferId) -> Result<(), ResidencyError> {
@@ -298,34 +273,37 @@ impl Pager {
         })
     }
 
-    /// Ranks a storage by where a move has left it, and keeps the step's first fault.
+    /// Ranks a storage again after a move, and keeps the step's first fault.
     fn settle(&self, id: BufferId, outcome: Result<(), ResidencyError>) -> Attempt {
         use ResidencyError::{InUse, NoDeviceBytes, OnlyCopy, UnknownBuffer};
-        if let Err(InUse) = outcome {
-            self.state.lock().victims.note_still_held(id);
-            return Attempt::NotYet;
-        }
-        self.note_movable(id);
+        self.rank(id);
         match outcome {
+            Err(InUse) => Attempt::NotYet,
             // A schedule is advice, and this piece no longer applies.
             Ok(()) | Err(UnknownBuffer | OnlyCopy | NoDeviceBytes) => Attempt::Done,
             Err(fault) => {
-                if let Some(step) = &mut self.state.lock().step {
-                    step.fault.get_or_insert(fault);
-                }
+                self.on_step(|step| step.fault = step.fault.take().or(Some(fault)));
                 Attempt::Failed
             }
         }
     }
 
-    fn note_movable(&self, id: BufferId) -> Option<StorageKey> {
-        let place = self.residency.locate(id);
-        let victims = &mut self.state.lock().victims;
-        match place {
-            Some((location, _)) => victims.note_movable(id, location),
-            None => {
-                victims.remove(id);
-                None
+    /// Looks at where a storage is and whether the program holds it, and ranks it as a victim.
+    fn rank(&self, id: BufferId) {
+        let location = self.residency.locate(id).map(|(location, _)| location);
+        let is_held = location.is_some_and(Location::is_resident) && !self.residency.may_move(id);
+        let State { victims, step, .. } = &mut *self.state.lock();
+        match location {
+            None => victims.remove(id),
+            Some(_) if is_held => victims.note_still_held(id),
+            Some(location) => {
+                let was_held = victims.is_held(id);
+                let let_go = victims.note_movable(id, location).filter(|_| was_held);
+                if let Some(out_of_reach) =
+                    step.as_mut().and_then(|step| step.out_of_reach.as_mut())
+                {
+                    out_of_reach.extend(let_go);
+                }
             }
         }
     }
@@ -355,9 +333,11 @@ impl Pager {
 
     fn on_timeline(&self, mark: impl FnOnce(&mut Timeline, Stream)) {
         let stream = self.residency.device().current_stream();
-        if let Some(step) = &mut self.state.lock().step {
-            mark(&mut step.timeline, stream);
-        }
+        self.on_step(|step| mark(&mut step.timeline, stream));
+    }
+
+    fn on_step<T>(&self, change: impl FnOnce(&mut StepState) -> T) -> Option<T> {
+        self.state.lock().step.as_mut().map(change)
     }
 
     fn read(&self) -> Reading {
@@ -372,5 +352,51 @@ impl Pager {
         let mut state = self.state.lock();
         state.meter.update(reading);
         state
+    }
+}
+
+/// Paging on demand: what each event needs, whatever the plan. It fails only if a use cannot
+/// have its bytes.
+impl Executor for Pager {
+    fn on_event(&self, event: Event<'_>) -> Result<(), ExecutorError> {
+        match event {
+            Event::OpBegin { .. } => {
+                self.state.lock().victims.count_op();
+                self.poll(0);
+                self.make_room_unannounced();
+            }
+            Event::Allocating(bytes) => self.make_room(bytes),
+            Event::GradientKept(storage) => self.measure().meter.exempt_gradient(storage.bytes),
+            Event::Saved(storage) => {
+                let id = self.residency.bind(storage);
+                self.state.lock().victims.note_save(id, storage.key);
+                self.make_room_unannounced();
+            }
+            Event::Unmovable(storage, obstacle) => {
+                self.on_step(|step| {
+                    if step.counted_as_unmovable.insert(storage.key) {
+                        step.unmovable.add(obstacle, storage.bytes);
+                    }
+                });
+            }
+            Event::Used(key) => {
+                if let Some(id) = self.residency.lookup(key) {
+                    self.restore(id)?;
+                }
+            }
+            Event::Written(key) => {
+                if let Some(id) = self.residency.lookup(key) {
+                    self.waiting_for(id, || self.residency.release_host(id))?;
+                }
+            }
+            Event::Died(key) => {
+                if let Some(id) = self.residency.lookup(key) {
+                    self.state.lock().victims.remove(id);
+                    self.paging(|| self.waiting_for(id, || self.residency.forget(id)));
+                }
+            }
+            _ => {}
+        }
+        Ok(())
     }
 }

@@ -71,6 +71,10 @@ impl Victims {
         });
     }
 
+    pub(super) fn is_held(&self, id: BufferId) -> bool {
+        (self.entries.get(&id)).is_some_and(|entry| matches!(entry.rank, Some(Rank::Held { .. })))
+    }
+
     /// Notes where a storage that may move is, and gives its key.
     pub(super) fn note_movable(&mut self, id: BufferId, location: Location) -> Option<StorageKey> {
         self.rerank(id, |&mut Entry { saved, .. }| match location {

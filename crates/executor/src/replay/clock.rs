@@ -2,11 +2,14 @@
 //!
 //! The clock ticks with ops, and is set again at every save and use. Between two of those, ops
 //! may come and go without harm: one that is not in the trace leaves the clock where it is.
+//! Saves are matched by their number and not by their size, so shapes may change too.
 
 use std::ops::Range;
+use std::sync::Arc;
 
-use ebbtide_ir::{AnchorKind, Guide, OpIdx, StorageId};
+use ebbtide_ir::{Anchor, AnchorKind, Bytes, Guide, OpIdx, StorageId};
 use ebbtide_residency::BufferId;
+use rustc_hash::FxHashMap;
 
 use crate::Departure;
 
@@ -16,53 +19,66 @@ const LOOKAHEAD: usize = 8;
 /// Lists of actions, numbered in running order: `2 * op` is before an op, and `2 * op + 1` after.
 pub(super) type Phases = Range<usize>;
 
-pub(super) struct Clock {
-    ops_begun: usize,
-    anchors_seen: usize,
-    phases_run: usize,
-    running: Running,
-    /// This step's buffer for each storage of the trace.
-    buffers: Vec<Option<BufferId>>,
+/// A save or a use in the running step.
+#[derive(Clone, Copy)]
+pub(super) struct Landmark {
+    pub(super) kind: AnchorKind,
+    pub(super) buffer: BufferId,
+    pub(super) saves_before: u64,
+    pub(super) is_within_op: bool,
 }
 
-#[derive(Clone, Copy, PartialEq)]
-enum Running {
-    Nothing,
-    Traced(OpIdx),
-    Untraced,
+pub(super) struct Clock {
+    guide: Arc<Guide>,
+    ops_begun: usize,
+    anchors_passed: usize,
+    phases_run: usize,
+    running: Option<OpIdx>,
+    /// This step's buffer for each storage of the trace, and the reverse for those that are saved.
+    buffers: FxHashMap<StorageId, BufferId>,
+    storages: FxHashMap<BufferId, StorageId>,
+    traced_bytes: Bytes,
+    actual_bytes: Bytes,
 }
 
 impl Clock {
-    pub(super) fn new(guide: &Guide) -> Self {
-        let outputs = guide.ops.iter().flat_map(|op| op.outputs.iter().copied());
-        let highest = outputs
-            .chain(guide.anchors.iter().map(|anchor| anchor.storage))
-            .flatten()
-            .max();
-        let buffers = vec![None; highest.map_or(0, |id| id.index() + 1)];
+    pub(super) fn new(guide: Arc<Guide>) -> Self {
         Self {
+            guide,
             ops_begun: 0,
-            anchors_seen: 0,
+            anchors_passed: 0,
             phases_run: 0,
-            running: Running::Nothing,
-            buffers,
+            running: None,
+            buffers: FxHashMap::default(),
+            storages: FxHashMap::default(),
+            traced_bytes: Bytes::ZERO,
+            actual_bytes: Bytes::ZERO,
         }
     }
 
     pub(super) fn buffer(&self, storage: StorageId) -> Option<BufferId> {
-        *self.buffers.get(storage.index())?
+        self.buffers.get(&storage).copied()
     }
 
-    pub(super) fn running_op(&self) -> Option<OpIdx> {
-        match self.running {
-            Running::Traced(op) => Some(op),
-            Running::Nothing | Running::Untraced => None,
-        }
+    pub(super) fn bound(&self) -> impl Iterator<Item = (StorageId, BufferId)> {
+        self.buffers
+            .iter()
+            .map(|(&storage, &buffer)| (storage, buffer))
     }
 
-    pub(super) fn begin_op(&mut self, guide: &Guide, name: &str) -> Result<Phases, Departure> {
-        let next_anchor = guide.anchors.get(self.anchors_seen);
-        let traced = guide.ops.len();
+    pub(super) fn phases_run(&self) -> Phases {
+        0..self.phases_run
+    }
+
+    /// The size of the storages saved so far, over their size in the trace.
+    pub(super) fn size_ratio(&self) -> Option<f64> {
+        (self.traced_bytes > Bytes::ZERO)
+            .then(|| self.actual_bytes.0 as f64 / self.traced_bytes.0 as f64)
+    }
+
+    pub(super) fn begin_op(&mut self, name: &str) -> Result<Phases, Departure> {
+        let next_anchor = self.next_anchor(0);
+        let traced = self.guide.ops.len();
         if next_anchor.is_none() && self.ops_begun == traced {
             return Err(Departure::OpBeyondTrace {
                 op: OpIdx::new(traced),
@@ -70,27 +86,24 @@ impl Clock {
                 traced,
             });
         }
-        let mut candidates =
-            (self.ops_begun..next_anchor.map_or(traced, |anchor| anchor.ops_begun)).take(LOOKAHEAD);
-        let Some(op) = candidates.find(|&op| guide.ops[op].name == name) else {
-            self.running = Running::Untraced;
+        let before_anchor = self.ops_begun..next_anchor.map_or(traced, |anchor| anchor.ops_begun);
+        let found = before_anchor
+            .take(LOOKAHEAD)
+            .find(|&op| self.guide.ops[op].name == name);
+        self.running = found.map(OpIdx::new);
+        let Some(op) = found else {
             return Ok(Phases::default());
         };
-        self.running = Running::Traced(OpIdx::new(op));
         self.ops_begun = op + 1;
         Ok(self.run_until(2 * op + 1))
     }
 
     /// Binds the outputs first, because the actions after the op may name them.
-    pub(super) fn end_op(
-        &mut self,
-        guide: &Guide,
-        outputs: &[Option<BufferId>],
-    ) -> Result<Phases, Departure> {
-        let Running::Traced(op) = std::mem::replace(&mut self.running, Running::Nothing) else {
+    pub(super) fn end_op(&mut self, outputs: &[Option<BufferId>]) -> Result<Phases, Departure> {
+        let Some(op) = self.running.take() else {
             return Ok(Phases::default());
         };
-        let expected = &guide.ops[op.index()];
+        let expected = &self.guide.ops[op.index()];
         if outputs.len() != expected.outputs.len() {
             let (traced, actual) = (expected.outputs.len(), outputs.len());
             return Err(Departure::OutputCount {
@@ -102,62 +115,85 @@ impl Clock {
         }
         for (&storage, &buffer) in expected.outputs.iter().zip(outputs) {
             if let (Some(storage), Some(buffer)) = (storage, buffer) {
-                self.buffers[storage.index()].get_or_insert(buffer);
+                self.buffers.entry(storage).or_insert(buffer);
             }
         }
         Ok(self.run_until(2 * self.ops_begun))
     }
 
-    pub(super) fn anchor(
-        &mut self,
-        guide: &Guide,
-        kind: AnchorKind,
-        buffer: Option<BufferId>,
-    ) -> Result<Phases, Departure> {
-        let position = self.anchors_seen + 1;
-        let other = Departure::OtherAnchor {
-            position,
-            traced: guide.anchors.len(),
+    pub(super) fn pass(&mut self, landmark: Landmark) -> Result<Phases, Departure> {
+        let Some(anchor) = self.find_anchor(landmark)? else {
+            return Ok(Phases::default());
         };
-        let Some(anchor) = guide.anchors.get(self.anchors_seen) else {
-            return Err(other);
-        };
-        let bound = anchor
-            .storage
-            .map(|storage| &mut self.buffers[storage.index()]);
-        match (anchor.kind, kind, bound) {
-            (AnchorKind::Save(traced), AnchorKind::Save(actual), _) if traced != actual => {
-                return Err(Departure::SaveSize {
-                    position,
-                    traced,
-                    actual,
-                });
+        if let (AnchorKind::Save(traced), AnchorKind::Save(actual)) = (anchor.kind, landmark.kind) {
+            self.buffers.insert(anchor.storage, landmark.buffer);
+            if self
+                .storages
+                .insert(landmark.buffer, anchor.storage)
+                .is_none()
+            {
+                self.traced_bytes += traced;
+                self.actual_bytes += actual;
             }
-            (AnchorKind::Save(_), AnchorKind::Save(_), Some(bound)) => *bound = buffer,
-            (AnchorKind::Use, AnchorKind::Use, Some(bound)) if *bound != buffer => {
-                return Err(other);
-            }
-            (traced, actual, _) if traced != actual => return Err(other),
-            _ => {}
         }
-        self.anchors_seen = position;
+        self.anchors_passed += 1;
         self.ops_begun = anchor.ops_begun;
         let between_ops = 2 * self.ops_begun;
-        let end = match (self.running, kind) {
+        Ok(self.run_until(match landmark.kind {
+            _ if landmark.is_within_op => between_ops.saturating_sub(1),
             // A use comes before the op that reads it, and needs what that op's actions load.
-            (Running::Nothing, AnchorKind::Use) => between_ops + 1,
-            (Running::Nothing, AnchorKind::Save(_)) => between_ops,
-            _ => between_ops.saturating_sub(1),
-        };
-        Ok(self.run_until(end))
+            AnchorKind::Use => between_ops + 1,
+            AnchorKind::Save(_) => between_ops,
+        }))
     }
 
-    pub(super) fn end_step(&self, guide: &Guide) -> Result<(), Departure> {
-        let (traced, actual) = (guide.anchors.len(), self.anchors_seen);
-        if actual < traced {
-            Err(Departure::EndedEarly { traced, actual })
-        } else {
-            Ok(())
+    pub(super) fn end_step(&mut self, saves: u64) -> Result<(), Departure> {
+        match self.next_anchor(saves) {
+            Some(_) => Err(Departure::EndedEarly {
+                missing: self.guide.anchors.len() - self.anchors_passed,
+            }),
+            None => Ok(()),
+        }
+    }
+
+    /// `None` is for a storage that the trace does not hold: a weight, or one that was too small.
+    fn find_anchor(&mut self, landmark: Landmark) -> Result<Option<Anchor>, Departure> {
+        let saves = landmark.saves_before;
+        let known = self.storages.get(&landmark.buffer).copied();
+        let next = self
+            .next_anchor(saves)
+            .filter(|anchor| anchor.saves_before <= saves);
+        let is_same = |anchor: Anchor| {
+            anchor.saves_before == saves && known.is_none_or(|id| id == anchor.storage)
+        };
+        match (landmark.kind, next.map(|anchor| anchor.kind)) {
+            (AnchorKind::Use, _) if known.is_none() => Ok(None),
+            (AnchorKind::Save(_), None) if saves < self.guide.saves => Ok(None),
+            (AnchorKind::Save(_), None | Some(AnchorKind::Use)) => {
+                Err(Departure::ExtraSave { saves })
+            }
+            (AnchorKind::Use, Some(AnchorKind::Use))
+            | (AnchorKind::Save(_), Some(AnchorKind::Save(_)))
+                if next.is_some_and(is_same) =>
+            {
+                Ok(next)
+            }
+            _ => Err(Departure::OtherTensor { saves }),
+        }
+    }
+
+    /// Steps over the anchors of storages that are too small to be reported in this step.
+    fn next_anchor(&mut self, saves: u64) -> Option<Anchor> {
+        loop {
+            let anchor = *self.guide.anchors.get(self.anchors_passed)?;
+            let is_left_out = match anchor.kind {
+                AnchorKind::Save(_) => anchor.saves_before < saves,
+                AnchorKind::Use => !self.buffers.contains_key(&anchor.storage),
+            };
+            if !is_left_out {
+                return Some(anchor);
+            }
+            self.anchors_passed += 1;
         }
     }
 

@@ -2,144 +2,171 @@
 
 mod backlog;
 mod clock;
+mod following;
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use ebbtide_ir::{AnchorKind, Event, Guide, Plan};
-use parking_lot::Mutex;
+use ebbtide_ir::{AnchorKind, Bytes, Event, Guide, Plan, StorageKey};
+use parking_lot::{Mutex, MutexGuard};
 use smallvec::SmallVec;
 
 use crate::{Departure, Executor, ExecutorError, Pager};
-use backlog::Backlog;
-use clock::{Clock, Phases};
+use clock::{Clock, Landmark, Phases};
+use following::{Due, Following};
 
 /// Follows a checked plan for as long as the step follows its guide.
 pub struct ReplayExecutor {
     pager: Arc<Pager>,
-    plan: Arc<Plan>,
-    guide: Arc<Guide>,
-    times_ops: bool,
-    has_saved: AtomicBool,
-    state: Mutex<Result<Following, Departure>>,
+    state: Mutex<State>,
 }
 
-struct Following {
-    clock: Clock,
-    backlog: Backlog,
+struct State {
+    following: Result<Following, Departure>,
+    /// The step so far, by which another plan can pick it up.
+    landmarks: Vec<Landmark>,
+    saves: u64,
+    is_within_op: bool,
 }
 
 impl ReplayExecutor {
-    /// An executor for the step that `pager` has just begun.
-    pub fn new(pager: Arc<Pager>, plan: Arc<Plan>, guide: Arc<Guide>) -> Self {
-        pager.set_following_plan(true);
-        let state = Mutex::new(Ok(Following {
-            clock: Clock::new(&guide),
-            backlog: Backlog::default(),
-        }));
+    /// An executor for the step that `pager` has just begun. The pager will evict on demand
+    /// above `limit`, which should be no less than the plan's peak.
+    pub fn new(pager: Arc<Pager>, plan: Arc<Plan>, guide: Arc<Guide>, limit: Bytes) -> Self {
+        pager.set_plan_limit(Some(limit));
+        let following = Ok(Following::new(plan, Clock::new(guide)));
+        let state = State {
+            following,
+            landmarks: Vec::new(),
+            saves: 0,
+            is_within_op: false,
+        };
         Self {
             pager,
-            plan,
-            guide,
-            times_ops: false,
-            has_saved: AtomicBool::new(false),
-            state,
+            state: Mutex::new(state),
         }
-    }
-
-    /// Also times each op, into the step's measurements.
-    pub fn timing_ops(self, times_ops: bool) -> Self {
-        Self { times_ops, ..self }
     }
 
     /// Says whether the step followed the plan to its end.
     pub fn finish(&self) -> Result<(), Departure> {
-        let state = self.state.lock();
-        state
-            .as_ref()
-            .map_err(Clone::clone)?
+        let State {
+            following, saves, ..
+        } = &mut *self.state.lock();
+        following
+            .as_mut()
+            .map_err(|departure| departure.clone())?
             .clock
-            .end_step(&self.guide)
+            .end_step(*saves)
     }
 
-    pub(crate) fn has_saved(&self) -> bool {
-        self.has_saved.load(Relaxed)
+    /// The size of the storages saved so far, over their size in the trace.
+    pub(crate) fn size_ratio(&self) -> Option<f64> {
+        self.state
+            .lock()
+            .following
+            .as_ref()
+            .ok()?
+            .clock
+            .size_ratio()
     }
 
-    /// Moves the clock, then runs the actions that it passed, outside the lock.
-    fn advance(
-        &self,
-        tick: impl FnOnce(&mut Clock) -> Result<Phases, Departure>,
-    ) -> Result<(), Departure> {
+    /// Goes on with another plan, if the step so far has followed its guide. Says whether it has.
+    pub(crate) fn switch(&self, plan: Arc<Plan>, guide: Arc<Guide>, limit: Bytes) -> bool {
+        let mut clock = Clock::new(guide);
         let mut state = self.state.lock();
-        let Ok(Following { clock, backlog }) = &mut *state else {
-            return Ok(());
-        };
-        let phases = match tick(clock) {
-            Ok(phases) => phases,
-            Err(departure) => {
-                *state = Err(departure.clone());
-                drop(state);
-                self.pager.set_following_plan(false);
-                return Err(departure);
-            }
-        };
-        let lists = phases.filter_map(|phase| {
-            let op = self.plan.schedule().ops.get(phase / 2)?;
-            Some(if phase % 2 == 0 {
-                &op.before
-            } else {
-                &op.after
-            })
-        });
-        let due: SmallVec<[_; 8]> = lists
-            .flatten()
-            .filter_map(|action| Some((action.kind, clock.buffer(action.storage)?)))
-            .collect();
-        if due.is_empty() && backlog.is_empty() {
-            return Ok(());
+        if state
+            .landmarks
+            .iter()
+            .any(|&landmark| clock.pass(landmark).is_err())
+        {
+            return false;
         }
-        let mut backlog = std::mem::take(backlog);
+        let following = Following::new(plan, clock);
+        let due = following.catching_up();
+        state.following = Ok(following);
         drop(state);
-
-        backlog.run(&self.pager, &due);
-        if let Ok(following) = &mut *self.state.lock() {
-            std::mem::swap(&mut following.backlog, &mut backlog);
-            following.backlog.append(backlog);
-        }
-        Ok(())
+        self.pager.set_plan_limit(Some(limit));
+        self.run(self.state.lock(), &due);
+        true
     }
 
     fn follow(&self, event: Event<'_>) -> Result<(), Departure> {
-        let guide = &*self.guide;
-        let lookup = |key| self.pager.residency().lookup(key);
         match event {
             Event::OpBegin { name, .. } => {
-                let mut traced = None;
-                self.advance(|clock| {
-                    clock
-                        .begin_op(guide, name)
-                        .inspect(|_| traced = clock.running_op())
-                })?;
-                if let Some(op) = traced.filter(|_| self.times_ops) {
-                    self.pager.time_op(op);
-                }
-                Ok(())
+                let mut state = self.state.lock();
+                state.is_within_op = true;
+                self.advance(state, |clock| clock.begin_op(name))
             }
             Event::OpEnd { outputs } => {
+                let lookup = |key| self.pager.residency().lookup(key);
                 let buffers: SmallVec<[_; 4]> =
                     outputs.iter().map(|&output| lookup(output?.key)).collect();
-                self.advance(|clock| clock.end_op(guide, &buffers))
+                let mut state = self.state.lock();
+                state.is_within_op = false;
+                self.advance(state, |clock| clock.end_op(&buffers))
             }
-            Event::Saved(storage) => {
-                let buffer = lookup(storage.key);
-                self.advance(|clock| clock.anchor(guide, AnchorKind::Save(storage.bytes), buffer))
-            }
-            Event::Used(key) => {
-                let buffer = lookup(key);
-                self.advance(|clock| clock.anchor(guide, AnchorKind::Use, buffer))
+            Event::Saved(storage) => self.pass(AnchorKind::Save(storage.bytes), storage.key),
+            Event::Used(key) => self.pass(AnchorKind::Use, key),
+            Event::SavesLeftOut(count) => {
+                self.state.lock().saves += count;
+                Ok(())
             }
             _ => Ok(()),
+        }
+    }
+
+    fn pass(&self, kind: AnchorKind, key: StorageKey) -> Result<(), Departure> {
+        let Some(buffer) = self.pager.residency().lookup(key) else {
+            return Ok(());
+        };
+        let mut state = self.state.lock();
+        let landmark = Landmark {
+            kind,
+            buffer,
+            saves_before: state.saves,
+            is_within_op: state.is_within_op,
+        };
+        state.landmarks.push(landmark);
+        state.saves += u64::from(kind != AnchorKind::Use);
+        self.advance(state, |clock| clock.pass(landmark))
+    }
+
+    /// Moves the clock, then runs the actions that it passed.
+    fn advance(
+        &self,
+        mut state: MutexGuard<'_, State>,
+        tick: impl FnOnce(&mut Clock) -> Result<Phases, Departure>,
+    ) -> Result<(), Departure> {
+        let Ok(following) = &mut state.following else {
+            return Ok(());
+        };
+        match tick(&mut following.clock) {
+            Ok(phases) => {
+                let due = following.due_in(phases);
+                self.run(state, &due);
+                Ok(())
+            }
+            Err(departure) => {
+                state.following = Err(departure.clone());
+                drop(state);
+                self.pager.set_plan_limit(None);
+                Err(departure)
+            }
+        }
+    }
+
+    /// Takes the backlog out, so that actions run with no lock held.
+    fn run(&self, mut state: MutexGuard<'_, State>, due: &Due) {
+        let mut backlog = match &mut state.following {
+            Ok(following) if !(due.is_empty() && following.backlog.is_empty()) => {
+                std::mem::take(&mut following.backlog)
+            }
+            _ => return,
+        };
+        drop(state);
+        backlog.run(&self.pager, due);
+        if let Ok(following) = &mut self.state.lock().following {
+            std::mem::swap(&mut following.backlog, &mut backlog);
+            following.backlog.append(backlog);
         }
     }
 }
@@ -149,12 +176,11 @@ impl Executor for ReplayExecutor {
         // The plan goes first, so that the pager finds nothing to do. But a save must be bound
         // before the plan can name it.
         if let Event::Saved(_) = event {
-            self.has_saved.store(true, Relaxed);
-            self.pager.handle(event)?;
+            self.pager.on_event(event)?;
             return Ok(self.follow(event)?);
         }
         let followed = self.follow(event);
-        self.pager.handle(event)?;
+        self.pager.on_event(event)?;
         Ok(followed?)
     }
 }

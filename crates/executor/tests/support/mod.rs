@@ -5,7 +5,7 @@
 use std::sync::Arc;
 
 use ebbtide_executor::{Engine, EngineConfig, ExecutorError, Stats};
-use ebbtide_ir::{Event, OpIdx, StorageId, StorageRef, Trace};
+use ebbtide_ir::{Bytes, Event, OpIdx, StorageId, StorageRef, Trace};
 use ebbtide_residency::{InMemoryDevice, InMemoryTier};
 
 type Send<'a> = &'a dyn Fn(Event<'_>) -> Result<(), ExecutorError>;
@@ -17,6 +17,8 @@ pub struct Program<'a> {
     /// Each live storage and the bytes that it should hold.
     live: Vec<Option<(StorageRef, Vec<u8>)>>,
     next_op: usize,
+    /// Smaller storages are saved without an event of their own.
+    pub min_bytes: Bytes,
 }
 
 impl<'a> Program<'a> {
@@ -26,6 +28,7 @@ impl<'a> Program<'a> {
             device,
             live: vec![None; trace.storages().len()],
             next_op: 0,
+            min_bytes: Bytes::ZERO,
         }
     }
 
@@ -96,7 +99,12 @@ impl<'a> Program<'a> {
             self.live[id.index()] = Some((handle, contents));
             operands.push(id);
             if storage(id).movable {
-                send(Event::Saved(handle))?;
+                let is_small = handle.bytes < self.min_bytes;
+                send(if is_small {
+                    Event::SavesLeftOut(1)
+                } else {
+                    Event::Saved(handle)
+                })?;
             }
         }
         device.destroy(scratch.key);
@@ -135,9 +143,9 @@ impl<'a> Program<'a> {
 }
 
 /// An engine over an in-memory device and tier.
-pub struct Rig {
+pub struct Rig<T = InMemoryTier> {
     pub device: Arc<InMemoryDevice>,
-    pub tier: Arc<InMemoryTier>,
+    pub tier: Arc<T>,
     pub engine: Arc<Engine>,
 }
 
@@ -154,7 +162,9 @@ impl Rig {
             engine,
         }
     }
+}
 
+impl<T> Rig<T> {
     pub fn step(&self, trace: &Trace) -> Result<Stats, ExecutorError> {
         let step = self.engine.enter()?;
         Program::new(trace, &self.device).run(&|event| self.engine.on_event(event))?;

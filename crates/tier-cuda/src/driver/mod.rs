@@ -22,5 +22,5 @@ use crate::CudaError;
 
 /// Puts the call's name on its error.
 fn failed(call: &'static str) -> impl Fn(DriverError) -> CudaError {
-    move |DriverError(code)| CudaError::Driver { call, code }
+    move |DriverError(code)| CudaError::driver(call, code)
 }

@@ -1,0 +1,168 @@
+//! What the engine makes of a step that has ended normally: plans, corrections and warnings.
+
+use std::sync::Arc;
+
+use ebbtide_ir::Bytes;
+
+use super::follower::Fit;
+use super::kind::Kind;
+use super::scale::Scale;
+use super::{Engine, Running, Warning, Watch};
+use crate::{ExecutorError, Measurements, WarmupExecutor};
+
+impl Engine {
+    /// Says whether the step followed a plan to its end.
+    pub(super) fn conclude(
+        &self,
+        running: &Running,
+        measured: &mut Measurements,
+    ) -> Result<bool, ExecutorError> {
+        let followed = running
+            .follower
+            .as_ref()
+            .map(|follower| follower.finish())
+            .transpose()?;
+        match (followed, &running.recorder) {
+            (Some(Ok(fit)), _) => {
+                return self.conclude_replay(running, fit, measured).map(|()| true);
+            }
+            (Some(Err(departure)), _) if self.config.strict => return Err(departure.into()),
+            (_, Some(recorder)) => self.learn(recorder, measured)?,
+            (_, None) => {
+                self.state.lock().repertoire.note_stranger();
+                // Its floor is unknown until its kind has been recorded.
+                self.review_faults(measured)?;
+            }
+        }
+        Ok(false)
+    }
+
+    fn learn(
+        &self,
+        recorder: &WarmupExecutor,
+        measured: &mut Measurements,
+    ) -> Result<(), ExecutorError> {
+        let kind = self.recorded_kind(recorder, measured);
+        self.state.lock().stats.floor_bytes = kind.floor().0;
+        measured.unmovable.held = kind.held.0;
+        self.review(&kind, kind.floor(), measured)?;
+        let fit = Fit::new(Arc::new(kind), Scale::default(), &self.config)?;
+        let (fits, host_bytes) = (
+            fit.kind.fits(&self.config, fit.scale, &fit.plan),
+            fit.plan.host_bytes(),
+        );
+
+        let mut state = self.state.lock();
+        let is_first = state.repertoire.latest().is_none();
+        state.stats.replans += u64::from(!is_first);
+        state.repertoire.learn(fit, fits);
+        drop(state);
+        if is_first {
+            // A little spare keeps replay from growing the pool again when its blocks fall otherwise.
+            self.pager
+                .residency()
+                .pool()
+                .trim(host_bytes + Bytes(host_bytes.0 / 4));
+        }
+        Ok(())
+    }
+
+    fn conclude_replay(
+        &self,
+        running: &Running,
+        fit: Fit,
+        measured: &mut Measurements,
+    ) -> Result<(), ExecutorError> {
+        let Fit { kind, scale, .. } = &fit;
+        if running.watch == Watch::Saves {
+            // Unwatched gradients were counted, so take off as much as the trace accounts for.
+            for peak in [&mut measured.peak, &mut measured.unmanaged_peak] {
+                *peak = peak
+                    .saturating_sub(kind.gradients)
+                    .max(scale.apply(kind.peak).min(*peak));
+            }
+        } else {
+            measured.unmovable.held = scale.apply(kind.held).0;
+        }
+        let recorder = running.recorder.as_ref().filter(|_| running.checks);
+        let afresh = recorder.map(|recorder| self.recorded_kind(recorder, measured));
+        let next = match kind.corrected(afresh, *scale, measured) {
+            Some(new) => {
+                let is_retraced = !Arc::ptr_eq(&new.trace, &kind.trace);
+                Fit::new(
+                    Arc::new(new),
+                    if is_retraced {
+                        Scale::default()
+                    } else {
+                        *scale
+                    },
+                    &self.config,
+                )?
+            }
+            None => fit.clone(),
+        };
+        let has_changed =
+            !Arc::ptr_eq(&next.plan, &fit.plan) && next.plan.schedule() != fit.plan.schedule();
+        let fits = next.kind.fits(&self.config, next.scale, &next.plan);
+        let floor = next.scale.apply(next.kind.floor()).min(measured.peak);
+
+        let mut state = self.state.lock();
+        state.stats.replans += u64::from(has_changed);
+        state.stats.floor_bytes = floor.0;
+        state.repertoire.note_replay(kind, next, fits);
+        drop(state);
+        self.review(kind, floor, measured)
+    }
+
+    fn recorded_kind(&self, recorder: &WarmupExecutor, measured: &mut Measurements) -> Kind {
+        let residency = self.pager.residency();
+        // The link's speed is known only once its copies have ended.
+        residency.sync_all_transfers();
+        Kind::new(
+            recorder.finish(measured),
+            measured,
+            residency.tier().bytes_per_second(),
+        )
+    }
+
+    /// Reports what kept a step from holding its budget.
+    fn review(
+        &self,
+        kind: &Kind,
+        floor: Bytes,
+        measured: &Measurements,
+    ) -> Result<(), ExecutorError> {
+        let budget = self.config.budget;
+        self.review_faults(measured)?;
+        if let Some(warning) = kind.floor_warning(budget, floor) {
+            return self.warn_or_fail(warning);
+        }
+        if measured.peak > budget && measured.fault.is_none() {
+            let overshoot = Warning::Overshoot {
+                budget,
+                peak: measured.peak,
+            };
+            if self.pager.residency().device().announces_allocations() {
+                return self.warn_or_fail(overshoot);
+            }
+            // Here even a budget that a plan can keep may be overshot before there is one.
+            self.state.lock().warn(overshoot);
+        }
+        Ok(())
+    }
+
+    fn review_faults(&self, measured: &Measurements) -> Result<(), ExecutorError> {
+        let cause = measured.fault.as_ref().map(ToString::to_string);
+        cause.map_or(Ok(()), |cause| {
+            self.warn_or_fail(Warning::CouldNotOffload { cause })
+        })
+    }
+
+    fn warn_or_fail(&self, warning: Warning) -> Result<(), ExecutorError> {
+        if self.config.strict {
+            return Err(ExecutorError::Strict(warning));
+        }
+        self.state.lock().warn(warning);
+        Ok(())
+    }
+}

@@ -1,0 +1,170 @@
+//! One kind of step: its trace, and a plan for each size at which it has run.
+
+use std::sync::Arc;
+
+use ebbtide_ir::{Bytes, Floor, Guide, Limits, Plan, Trace};
+use ebbtide_planner::PlanError;
+use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
+
+use super::scale::Scale;
+use super::{EngineConfig, Warning};
+use crate::Measurements;
+
+/// Stands in for the link's speed until a copy has been timed, when a plan seldom has any.
+const UNMEASURED_LINK: f64 = 1e9;
+
+/// How far op times or the link may be from a plan's figures before it is made again.
+const TIME_TOLERANCE: f64 = 1.25;
+/// The same for the peak and the floor.
+const MEMORY_TOLERANCE: f64 = 1.1;
+
+/// Fragmentation is planned for in steps of this, so that corrections soon end.
+const MARGIN_STEP: Bytes = Bytes::mib(2);
+
+pub(super) struct Kind {
+    pub(super) trace: Arc<Trace>,
+    pub(super) guide: Arc<Guide>,
+    pub(super) gradients: Bytes,
+    pub(super) peak: Bytes,
+    pub(super) held: Bytes,
+    floor: Option<Floor>,
+    /// Kept out of the planner's budget, for fragmentation.
+    margin: Bytes,
+    link: f64,
+    plans: Mutex<FxHashMap<Scale, Arc<Plan>>>,
+}
+
+fn margin_for(measured: &Measurements) -> Bytes {
+    Bytes(measured.fragmentation.0.next_multiple_of(MARGIN_STEP.0))
+}
+
+fn differ(a: f64, b: f64, tolerance: f64) -> bool {
+    a.max(b) > a.min(b) * tolerance
+}
+
+/// The saved bytes that the program does not let go of before backward.
+fn held_through_forward(trace: &Trace) -> Bytes {
+    let is_held = |storage: &&ebbtide_ir::Storage| {
+        let backward = trace.backward_from();
+        storage
+            .held
+            .first()
+            .is_some_and(|hold| hold.first.index() < backward && backward <= hold.last.index())
+    };
+    trace
+        .storages()
+        .iter()
+        .filter(is_held)
+        .map(|storage| storage.bytes)
+        .sum()
+}
+
+impl Kind {
+    pub(super) fn new(
+        (trace, guide): (Trace, Guide),
+        measured: &Measurements,
+        link: Option<f64>,
+    ) -> Self {
+        Self {
+            floor: trace.floor(),
+            peak: trace.unmanaged_peak(),
+            held: held_through_forward(&trace),
+            trace: Arc::new(trace),
+            guide: Arc::new(guide),
+            gradients: measured.gradients,
+            margin: margin_for(measured),
+            link: link.unwrap_or(UNMEASURED_LINK),
+            plans: Mutex::default(),
+        }
+    }
+
+    pub(super) fn floor(&self) -> Bytes {
+        self.floor.map_or(Bytes::ZERO, |floor| floor.bytes)
+    }
+
+    /// The warning for a step of this kind whose floor is `floor`.
+    pub(super) fn floor_warning(&self, budget: Bytes, floor: Bytes) -> Option<Warning> {
+        let op = self.floor.filter(|_| floor > budget)?.op;
+        let name = self.trace.ops()[op.index()].name.clone();
+        Some(Warning::BelowFloor {
+            budget,
+            floor,
+            op,
+            name,
+        })
+    }
+
+    /// What the pager holds a step to: the budget, or the floor if that is surely higher.
+    pub(super) fn limit(&self, config: &EngineConfig, scale: Scale) -> Bytes {
+        let floor = scale.apply(self.floor()).min(self.floor());
+        if floor > config.budget {
+            floor + self.margin
+        } else {
+            config.budget
+        }
+    }
+
+    /// Larger tensors under one budget call for the same moves as the traced ones under a smaller
+    /// budget. So a plan for any scale is made from the trace itself, and checked against it.
+    pub(super) fn plan(&self, config: &EngineConfig, scale: Scale) -> Result<Arc<Plan>, PlanError> {
+        if let Some(plan) = self.plans.lock().get(&scale) {
+            return Ok(Arc::clone(plan));
+        }
+        let limits = Limits {
+            budget: scale
+                .undo(config.budget.saturating_sub(self.margin))
+                .max(self.floor()),
+            host_cap: Some(scale.undo(config.host_cap)),
+            link_bytes_per_second: self.link,
+        };
+        let plan_for = |limits| ebbtide_planner::plan(&*config.planner, &self.trace, &limits);
+        let plan = Arc::new(match plan_for(limits) {
+            // The pool still keeps the cap, and says so when it turns a storage away.
+            Err(PlanError::HostCapTooSmall { .. }) => plan_for(Limits {
+                host_cap: None,
+                ..limits
+            }),
+            outcome => outcome,
+        }?);
+        self.plans.lock().insert(scale, Arc::clone(&plan));
+        Ok(plan)
+    }
+
+    /// Whether a step needs no op events. Without them new gradients cannot be told from the
+    /// rest, so those must fit too.
+    pub(super) fn fits(&self, config: &EngineConfig, scale: Scale, plan: &Plan) -> bool {
+        scale.apply(self.peak) + self.gradients + self.margin <= config.budget
+            && plan.schedule().is_empty()
+    }
+
+    /// What to plan from instead, after a step that followed this kind at `scale` and may have
+    /// been recorded `afresh`. It is `None` if this kind is still right.
+    pub(super) fn corrected(
+        &self,
+        afresh: Option<Self>,
+        scale: Scale,
+        measured: &Measurements,
+    ) -> Option<Self> {
+        let margin = self.margin.max(margin_for(measured));
+        let sizes_differ =
+            |old, new: Bytes| differ(scale.apply(old).0 as f64, new.0 as f64, MEMORY_TOLERANCE);
+        let is_outdated_by = |new: &Self| {
+            let seconds = self.trace.unmanaged_seconds() * scale.factor();
+            differ(seconds, new.trace.unmanaged_seconds(), TIME_TOLERANCE)
+                || differ(self.link, new.link, TIME_TOLERANCE)
+                || sizes_differ(self.peak, new.peak)
+                || sizes_differ(self.floor(), new.floor())
+        };
+        match afresh.filter(is_outdated_by) {
+            Some(new) => Some(Self { margin, ..new }),
+            None => (margin > self.margin).then(|| Self {
+                trace: Arc::clone(&self.trace),
+                guide: Arc::clone(&self.guide),
+                plans: Mutex::default(),
+                margin,
+                ..*self
+            }),
+        }
+    }
+}

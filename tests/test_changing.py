@@ -1,0 +1,139 @@
+"""Steps that change from one to the next."""
+
+import random
+
+import pytest
+import torch
+import transformers
+from support import (
+    MIB,
+    PLAIN,
+    assert_same,
+    batch,
+    loss_of,
+    mlp,
+    session,
+    take_gradients,
+)
+
+from ebbtide import OverlapPlanner, skip_offload
+
+pytestmark = pytest.mark.filterwarnings("error::ebbtide.OffloadWarning")
+
+
+def replays(managed, model, programs):
+    """Run each program plainly and in the session. Give whether each replayed."""
+    budget, seen = managed.config.max_resident_activation_mb * MIB, []
+    for program in programs:
+        results = []
+        for scope in (PLAIN, managed):
+            with scope:
+                value = program()
+            results.append([value, *take_gradients(model)])
+        assert_same(*results)
+        assert managed.stats().peak_resident_bytes <= budget
+        seen.append(managed.stats().replayed)
+    return seen
+
+
+def training(model, rows=2048):
+    def program():
+        loss = loss_of(model, rows)
+        loss.backward()
+        return loss.detach()
+
+    return program
+
+
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+def test_a_language_model_replays_at_every_new_length(attention):
+    config = transformers.LlamaConfig(
+        vocab_size=256,
+        hidden_size=128,
+        intermediate_size=256,
+        num_hidden_layers=4,
+        num_attention_heads=2,
+        attn_implementation=attention,
+    )
+    model, managed = transformers.LlamaForCausalLM(config), session(14, strict=True)
+
+    def at_length(length):
+        tokens = torch.randint(256, (4, length))
+
+        def program():
+            loss = model(tokens, labels=tokens, use_cache=False).loss
+            loss.backward()
+            return loss.detach()
+
+        return program
+
+    # At 256 the rotary tables reach the size threshold.
+    lengths = [150, 256, *random.Random(0).sample(range(128, 256), 8)]
+    assert all(replays(managed, model, map(at_length, lengths))[1:])
+    assert managed.stats().offloaded_bytes > 0
+
+
+def test_a_step_that_fitted_is_held_to_the_budget_when_it_grows():
+    model, managed = mlp(), session()
+    programs = [training(model, rows) for rows in [200] * 5 + [2048] * 2]
+    assert all(replays(managed, model, programs)[1:])
+    assert managed.stats().offloaded_bytes > 16 * MIB
+
+
+def test_alternating_kinds_each_keep_their_plan():
+    model, managed = mlp(16), session()
+    critic, both = training(model[8:]), training(model)
+
+    @torch.no_grad()
+    def evaluation():
+        return loss_of(model)
+
+    programs = [critic, critic, both, evaluation] * 3 + [evaluation, both, both, critic]
+    assert all(replays(managed, model, programs)[8:])
+    assert managed.stats().offloaded_bytes > 0
+
+
+def test_a_graph_that_never_repeats_is_seldom_planned():
+    class Counting:
+        calls = 0
+
+        def build(self, trace, limits):
+            self.calls += 1
+            return OverlapPlanner().build(trace, limits)
+
+    model, planner = mlp(44), Counting()
+    managed = session(2, planner=planner)
+    programs = (training(model[:depth], rows=256) for depth in range(4, 44))
+    assert not any(replays(managed, model, programs))
+    assert managed.stats().offloaded_bytes > 0
+    assert planner.calls <= 10
+
+
+def test_bytes_that_cannot_move_are_counted_by_reason():
+    class Tagged(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            x.scale = 2.0
+            ctx.save_for_backward(x)
+            return x * x.scale
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad * ctx.saved_tensors[0].scale
+
+    managed, weight = session(16), torch.ones(1, requires_grad=True)
+    with managed:
+        held = (batch() + weight).exp()
+        loss = (batch(2) + weight).exp().sum() + held.sum()
+        loss += skip_offload(torch.exp)(batch(1024) + weight).sum()
+        loss += Tagged.apply(batch(512) + weight).sum()
+        loss += torch.sparse.mm(batch(4).to_sparse(), batch(128) + weight).sum()
+        loss.backward()
+    assert managed.stats().unmovable_bytes == {
+        "held": MIB,
+        "small": 1024,
+        "skipped": MIB // 2,
+        "tagged": MIB // 4,
+        "not_dense": 2048,
+        "tier_refused": 0,
+    }
