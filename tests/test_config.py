@@ -49,7 +49,8 @@ def test_a_session_needs_a_config_with_a_budget():
 def test_any_kind_of_number_is_a_budget(budget):
     managed = session(budget)
     step(managed, mlp())
-    assert managed.stats().peak_resident_bytes == 8 * 2**20
+    assert managed.stats().peak_resident_bytes <= 8 * 2**20
+    assert managed.stats().offloaded_bytes > 0
 
 
 def test_a_spill_folder_may_start_with_a_tilde(tmp_path, monkeypatch):

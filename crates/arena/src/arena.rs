@@ -141,6 +141,7 @@ impl Arena {
         zone.space.free_range(block.clone());
         state.pages.vacate(&block);
         state.allocated -= size;
+        state.pages.shed(&self.mapping, 0);
         if state.leases == 0 {
             state.pages.return_idle(&self.mapping);
         }
@@ -167,6 +168,15 @@ impl Arena {
     pub fn lease(&self) -> Lease<'_> {
         self.lock().leases += 1;
         Lease(self)
+    }
+
+    pub(crate) fn resident_bytes(&self) -> usize {
+        self.lock().pages.bytes_resident()
+    }
+
+    /// Returns this much memory to the system, now or as blocks are freed.
+    pub(crate) fn shed(&self, bytes: usize) {
+        self.lock().pages.shed(&self.mapping, bytes);
     }
 
     /// Locks the arena for a fork. Idle pages go first, or the child would keep a copy of them.

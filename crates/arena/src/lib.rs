@@ -21,6 +21,8 @@
 mod arena;
 mod global;
 mod mapping;
+mod overhead;
 mod pages;
 
 pub use arena::{Arena, ArenaUsage, Lease};
+pub use overhead::Overhead;

@@ -18,6 +18,8 @@ pub(crate) struct Pages {
     idle: BTreeSet<usize>,
     move_targets: FxHashSet<usize>,
     cannot_move: bool,
+    /// Memory to return as soon as pages fall idle.
+    owed: usize,
 }
 
 fn pages_of(block: &Range<usize>) -> Range<usize> {
@@ -27,6 +29,10 @@ fn pages_of(block: &Range<usize>) -> Range<usize> {
 impl Pages {
     pub(crate) fn bytes_in_use(&self) -> usize {
         self.users.len() * PAGE
+    }
+
+    pub(crate) fn bytes_resident(&self) -> usize {
+        (self.users.len() + self.idle.len()) * PAGE
     }
 
     /// Counts a block that has not been handed out yet, and finds memory for its pages.
@@ -66,6 +72,18 @@ impl Pages {
                 self.users.remove(&page);
                 self.idle.insert(page);
             }
+        }
+    }
+
+    /// Adds to what is owed, and returns as much of it as is idle.
+    pub(crate) fn shed(&mut self, mapping: &Mapping, bytes: usize) {
+        self.owed = (self.owed + bytes).min(self.bytes_resident());
+        while self.owed >= PAGE
+            && let Some(page) = self.idle.pop_last()
+        {
+            // SAFETY: an idle page has no block.
+            unsafe { mapping.discard(page) };
+            self.owed -= PAGE;
         }
     }
 

@@ -2,9 +2,11 @@
 
 #![allow(unsafe_code)]
 
+use std::hint::black_box;
 use std::ptr::NonNull;
+use std::time::Duration;
 
-use ebbtide_arena::Arena;
+use ebbtide_arena::{Arena, Overhead};
 
 const MIB: usize = 1 << 20;
 
@@ -115,4 +117,28 @@ fn what_cannot_be_had_is_refused() {
     for size in [0, 65 * MIB, usize::MAX - 8191, usize::MAX] {
         assert_eq!(arena.allocate(size), None);
     }
+}
+
+#[test]
+fn overhead_is_growth_within_steps_and_the_arena_makes_way_for_it() {
+    // Other tests' memory would count, so this one runs in a process of its own.
+    if std::env::var_os("EBBTIDE_TEST_ALONE").is_none() {
+        let mut alone = std::process::Command::new(std::env::current_exe().unwrap());
+        alone
+            .arg("overhead_is_growth")
+            .env("EBBTIDE_TEST_ALONE", "1");
+        return assert!(alone.status().unwrap().success());
+    }
+    let arena = Arena::with_capacity(256 * MIB).unwrap();
+    let _lease = arena.lease();
+    let mut overhead = Overhead::new(&arena);
+    let _between_steps = black_box(vec![1u8; 64 * MIB]);
+    overhead.begin_step();
+    let blocks = [1, 2].map(|fill| Block::new(&arena, 16 * MIB, fill));
+    let start = blocks[0].start;
+    let _within_the_step = black_box(vec![1u8; 16 * MIB]);
+    std::thread::sleep(Duration::from_millis(20));
+    assert!((15..=17).contains(&(overhead.bytes() / MIB)));
+    drop(blocks);
+    assert!((14..=18).contains(&resident_mib(start, 64)));
 }

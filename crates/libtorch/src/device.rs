@@ -4,16 +4,13 @@ use std::fmt;
 use std::ptr;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use ebbtide_arena::Arena;
+use ebbtide_arena::{Arena, Overhead};
 use ebbtide_ir::{Bytes, StorageKey, StorageRef};
 use ebbtide_residency::{Device, DeviceError, DeviceMemory, RawMemory, Stream, Usage};
 use parking_lot::Mutex;
 
 use crate::saves::{Saved, Saves};
 use crate::{Shim, ShimError, abi, ram};
-
-/// Even a perfectly packed arena ends in two part-filled pages, so evicting cannot win these back.
-const UNAVOIDABLE_FRAGMENTATION: Bytes = Bytes::mib(4);
 
 /// Where a model trains.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -53,7 +50,7 @@ pub struct TorchDevice {
 }
 
 enum Memory {
-    Ram(&'static Arena),
+    Ram(&'static Arena, Mutex<Overhead<'static>>),
     Cuda {
         last_reading: Mutex<abi::DeviceUsage>,
     },
@@ -67,7 +64,9 @@ impl TorchDevice {
     /// and with a tier for this kind of memory.
     pub unsafe fn new(shim: Shim, id: DeviceId) -> Result<Self, ShimError> {
         let memory = match id {
-            DeviceId::Cpu => Memory::Ram(ram::arena()?),
+            DeviceId::Cpu => {
+                ram::arena().map(|arena| Memory::Ram(arena, Overhead::new(arena).into()))?
+            }
             DeviceId::Cuda(_) => Memory::Cuda {
                 last_reading: Mutex::default(),
             },
@@ -92,6 +91,15 @@ impl TorchDevice {
     pub(crate) fn begin_step(&self, watch_ops: bool) {
         self.is_watching_ops.store(watch_ops, Relaxed);
         self.saves.lock().forget_unsaved();
+        if let Memory::Ram(_, overhead) = &self.memory {
+            overhead.lock().begin_step();
+        }
+    }
+
+    pub(crate) fn end_step(&self) {
+        if let Memory::Ram(_, overhead) = &self.memory {
+            overhead.lock().end_step();
+        }
     }
 
     pub(crate) fn begin_op(&self, inputs: &[StorageRef]) {
@@ -152,7 +160,7 @@ impl TorchDevice {
         Usage {
             allocated: Bytes(now.allocated),
             peak: Bytes(peak),
-            fragmentation: Bytes::ZERO,
+            ..Usage::default()
         }
     }
 }
@@ -183,7 +191,7 @@ impl Device for TorchDevice {
         drop(saves);
         match self.memory {
             // A block from before the arena is not counted, so moving it would gain nothing.
-            Memory::Ram(arena) => {
+            Memory::Ram(arena, _) => {
                 // SAFETY: as above.
                 is_unreachable && arena.contains(unsafe { (self.shim.0.address)(key) })
             }
@@ -218,13 +226,13 @@ impl Device for TorchDevice {
 
     fn usage(&self) -> Usage {
         match &self.memory {
-            Memory::Ram(arena) => {
+            Memory::Ram(arena, overhead) => {
                 let usage = arena.usage();
                 Usage {
                     allocated: Bytes(usage.allocated as u64),
                     peak: Bytes(usage.peak as u64),
-                    fragmentation: Bytes(usage.fragmentation as u64)
-                        .saturating_sub(UNAVOIDABLE_FRAGMENTATION),
+                    fragmentation: Bytes(usage.fragmentation as u64),
+                    overhead: Bytes(overhead.lock().bytes() as u64),
                 }
             }
             Memory::Cuda { last_reading } => self.cuda_usage(last_reading),

@@ -129,6 +129,7 @@ impl Shim {
             .check()?;
         Ok(Observation {
             shim: self,
+            device: Arc::clone(device),
             stays_on_its_thread: PhantomData,
         })
     }
@@ -146,6 +147,7 @@ impl Shim {
 /// A step that is being reported. Dropping it ends that.
 pub struct Observation {
     shim: Shim,
+    device: Arc<TorchDevice>,
     stays_on_its_thread: PhantomData<*const ()>,
 }
 
@@ -155,15 +157,15 @@ impl Observation {
     /// It says whether the step had saves that can be seen only while ops are watched.
     pub fn end(self) -> Result<bool, ShimError> {
         let mut needs_ops = false;
-        let shim = std::mem::ManuallyDrop::new(self).shim;
-        (shim.0.leave)(&mut needs_ops).check()?;
+        (self.shim.0.leave)(&mut needs_ops).check()?;
         Ok(needs_ops)
     }
 }
 
 impl Drop for Observation {
     fn drop(&mut self) {
-        // The step is being abandoned for another error, which matters more.
+        self.device.end_step();
+        // After `end` this does nothing. Otherwise the step is being abandoned for another error.
         let _ = (self.shim.0.leave)(&mut false);
     }
 }

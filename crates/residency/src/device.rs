@@ -26,6 +26,9 @@ pub struct Usage {
     pub peak: Bytes,
     /// Memory that live allocations keep from other use, beyond their own bytes.
     pub fragmentation: Bytes,
+    /// Memory that steps have taken outside the allocator. Unlike the rest it is not a level of
+    /// which only changes matter: it counts against every step.
+    pub overhead: Bytes,
 }
 
 /// A failure in the framework, in its own words.

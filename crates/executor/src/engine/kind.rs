@@ -19,7 +19,7 @@ const TIME_TOLERANCE: f64 = 1.25;
 /// The same for the peak and the floor.
 const MEMORY_TOLERANCE: f64 = 1.1;
 
-/// Fragmentation is planned for in steps of this, so that corrections soon end.
+/// The margin grows in steps of this, so that corrections soon end.
 const MARGIN_STEP: Bytes = Bytes::mib(2);
 
 pub(super) struct Kind {
@@ -29,14 +29,14 @@ pub(super) struct Kind {
     pub(super) peak: Bytes,
     pub(super) held: Bytes,
     floor: Option<Floor>,
-    /// Kept out of the planner's budget, for fragmentation.
+    /// Kept out of the planner's budget, for fragmentation and overhead.
     margin: Bytes,
     link: f64,
     plans: Mutex<FxHashMap<Scale, Arc<Plan>>>,
 }
 
 fn margin_for(measured: &Measurements) -> Bytes {
-    Bytes(measured.fragmentation.0.next_multiple_of(MARGIN_STEP.0))
+    Bytes(measured.waste.0.next_multiple_of(MARGIN_STEP.0))
 }
 
 fn differ(a: f64, b: f64, tolerance: f64) -> bool {

@@ -3,6 +3,10 @@
 use ebbtide_ir::Bytes;
 use ebbtide_residency::Usage;
 
+/// Overhead beyond these is taken to be the program's own, such as a compiler's, and is ignored.
+const MOST_OVERHEAD: Bytes = Bytes::mib(64);
+const BUDGET_PER_OVERHEAD: u64 = 4;
+
 /// One reading: the allocator's, and the size of the storages that are off the device.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Reading {
@@ -22,7 +26,9 @@ pub(super) struct Meter {
     op_started_at: Bytes,
     op_peak: Bytes,
     pub(super) counted: Bytes,
-    pub(super) fragmentation: Bytes,
+    /// Fragmentation and overhead: real memory that no tensor accounts for.
+    pub(super) waste: Bytes,
+    most_overhead: Bytes,
     pub(super) peak: Bytes,
     pub(super) unmanaged_peak: Bytes,
     pub(super) gradients: Bytes,
@@ -31,8 +37,9 @@ pub(super) struct Meter {
 }
 
 impl Meter {
-    pub(super) fn restart(&mut self, Reading { usage, absent }: Reading) {
+    pub(super) fn restart(&mut self, Reading { usage, absent }: Reading, budget: Bytes) {
         *self = Self {
+            most_overhead: Bytes(budget.0 / BUDGET_PER_OVERHEAD).min(MOST_OVERHEAD),
             exempt: usage.allocated,
             old_fragmentation: usage.fragmentation,
             old_absent: absent,
@@ -48,7 +55,8 @@ impl Meter {
         let unmanaged = peak + absent.min(self.absent);
         self.absent = absent;
         self.counted = growth(&mut self.exempt, usage.allocated);
-        self.fragmentation = growth(&mut self.old_fragmentation, usage.fragmentation);
+        self.waste = growth(&mut self.old_fragmentation, usage.fragmentation)
+            + usage.overhead.min(self.most_overhead);
         self.peak = self.peak.max(peak);
         self.op_peak = self.op_peak.max(unmanaged);
         self.unmanaged_peak = self.unmanaged_peak.max(unmanaged);

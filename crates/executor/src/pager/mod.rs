@@ -40,7 +40,7 @@ struct StepState {
     worst_need: Bytes,
     saved_before: Bytes,
     recomputed_before: Bytes,
-    fragmentation: Bytes,
+    waste: Bytes,
     fault: Option<ResidencyError>,
     timeline: Timeline,
     unmovable: UnmovableBytes,
@@ -61,8 +61,8 @@ pub struct Measurements {
     pub recomputed: Bytes,
     /// The size of the new gradients, which stopped counting.
     pub gradients: Bytes,
-    /// The most fragmentation seen while memory was short.
-    pub fragmentation: Bytes,
+    /// The most that fragmentation and overhead took while memory was short.
+    pub waste: Bytes,
     /// The first reason for which a storage that should have moved stayed where it was.
     pub fault: Option<ResidencyError>,
     /// The saved bytes that could not move, apart from those that the program held.
@@ -116,7 +116,7 @@ impl Pager {
             worst_need: limit,
             saved_before: self.residency.total_saved_bytes(),
             recomputed_before: self.residency.total_recomputed_bytes(),
-            fragmentation: Bytes::ZERO,
+            waste: Bytes::ZERO,
             fault: None,
             timeline: Timeline::new(self.residency.tier().stopwatch()),
             unmovable: UnmovableBytes::default(),
@@ -125,7 +125,7 @@ impl Pager {
         };
         let reading = self.read();
         let mut state = self.state.lock();
-        state.meter.restart(reading);
+        state.meter.restart(reading, limit);
         state.step = Some(step);
     }
 
@@ -143,7 +143,7 @@ impl Pager {
             offloaded: self.residency.total_saved_bytes() - step.saved_before,
             recomputed: self.residency.total_recomputed_bytes() - step.recomputed_before,
             gradients: meter.gradients,
-            fragmentation: step.fragmentation,
+            waste: step.waste,
             fault: step.fault,
             unmovable: step.unmovable,
             last_op_peak: meter.next_op(),
@@ -254,9 +254,9 @@ impl Pager {
     fn shortage(&self, wanted: Bytes) -> Option<Bytes> {
         let State { meter, step, .. } = &mut *self.measure();
         let step = step.as_mut()?;
-        let need = meter.counted + meter.fragmentation + wanted;
+        let need = meter.counted + meter.waste + wanted;
         (need > step.limit).then(|| {
-            step.fragmentation = step.fragmentation.max(meter.fragmentation);
+            step.waste = step.waste.max(meter.waste);
             need
         })
     }

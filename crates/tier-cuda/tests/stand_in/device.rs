@@ -100,7 +100,7 @@ impl Device for StreamOrderedDevice {
         Usage {
             allocated,
             peak: allocated,
-            fragmentation: Bytes::ZERO,
+            ..Usage::default()
         }
     }
 
