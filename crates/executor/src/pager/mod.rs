@@ -1,16 +1,20 @@
 //! The demand-paging core: it holds the budget whatever a step does, with or without a plan.
 
+mod events;
 mod meter;
+mod step;
 mod timeline;
 mod victims;
 
-use ebbtide_ir::{ActionKind, Bytes, Event, OpIdx, StorageKey};
+use ebbtide_ir::{ActionKind, Bytes, OpIdx, StorageKey};
 use ebbtide_residency::{BufferId, Location, ResidencyError, ResidencyManager, Stream};
 use parking_lot::{Mutex, MutexGuard};
 use rustc_hash::FxHashSet;
 
-use crate::{Executor, ExecutorError, UnmovableBytes};
+use crate::UnmovableBytes;
 use meter::{Meter, Reading};
+pub use step::Measurements;
+use step::StepState;
 use timeline::Timeline;
 use victims::Victims;
 
@@ -31,56 +35,6 @@ struct State {
     meter: Meter,
     victims: Victims,
     step: Option<StepState>,
-}
-
-struct StepState {
-    limit: Bytes,
-    keeps_headroom: bool,
-    /// The highest need that no eviction could meet.
-    worst_need: Bytes,
-    saved_before: Bytes,
-    recomputed_before: Bytes,
-    waste: Bytes,
-    fault: Option<ResidencyError>,
-    timeline: Timeline,
-    unmovable: UnmovableBytes,
-    counted_as_unmovable: FxHashSet<StorageKey>,
-    /// The storages that the program has been seen to let go of, if a recorder wants them.
-    out_of_reach: Option<Vec<StorageKey>>,
-}
-
-/// What one step used.
-pub struct Measurements {
-    /// The most that counted against the budget at once.
-    pub peak: Bytes,
-    /// What that would have been, had nothing moved.
-    pub unmanaged_peak: Bytes,
-    /// The size of all saves to the host.
-    pub offloaded: Bytes,
-    /// The size of all storages that were rerun.
-    pub recomputed: Bytes,
-    /// The size of the new gradients, which stopped counting.
-    pub gradients: Bytes,
-    /// The most that fragmentation and overhead took while memory was short.
-    pub waste: Bytes,
-    /// The first reason for which a storage that should have moved stayed where it was.
-    pub fault: Option<ResidencyError>,
-    /// The saved bytes that could not move, apart from those that the program held.
-    pub unmovable: UnmovableBytes,
-    pub(crate) last_op_peak: Bytes,
-    timeline: Timeline,
-}
-
-impl Measurements {
-    /// The time of each of the first `op_count` ops, without stalls. It waits for the device.
-    pub fn op_seconds(&mut self, op_count: usize) -> Vec<f64> {
-        self.timeline.op_seconds(op_count)
-    }
-
-    /// The time that compute waited for copies. It waits for the device.
-    pub fn stall_seconds(&mut self) -> f64 {
-        self.timeline.stall_seconds()
-    }
 }
 
 /// What came of an attempt to move a storage.
@@ -352,51 +306,5 @@ impl Pager {
         let mut state = self.state.lock();
         state.meter.update(reading);
         state
-    }
-}
-
-/// Paging on demand: what each event needs, whatever the plan. It fails only if a use cannot
-/// have its bytes.
-impl Executor for Pager {
-    fn on_event(&self, event: Event<'_>) -> Result<(), ExecutorError> {
-        match event {
-            Event::OpBegin { .. } => {
-                self.state.lock().victims.count_op();
-                self.poll(0);
-                self.make_room_unannounced();
-            }
-            Event::Allocating(bytes) => self.make_room(bytes),
-            Event::GradientKept(storage) => self.measure().meter.exempt_gradient(storage.bytes),
-            Event::Saved(storage) => {
-                let id = self.residency.bind(storage);
-                self.state.lock().victims.note_save(id, storage.key);
-                self.make_room_unannounced();
-            }
-            Event::Unmovable(storage, obstacle) => {
-                self.on_step(|step| {
-                    if step.counted_as_unmovable.insert(storage.key) {
-                        step.unmovable.add(obstacle, storage.bytes);
-                    }
-                });
-            }
-            Event::Used(key) => {
-                if let Some(id) = self.residency.lookup(key) {
-                    self.restore(id)?;
-                }
-            }
-            Event::Written(key) => {
-                if let Some(id) = self.residency.lookup(key) {
-                    self.waiting_for(id, || self.residency.release_host(id))?;
-                }
-            }
-            Event::Died(key) => {
-                if let Some(id) = self.residency.lookup(key) {
-                    self.state.lock().victims.remove(id);
-                    self.paging(|| self.waiting_for(id, || self.residency.forget(id)));
-                }
-            }
-            _ => {}
-        }
-        Ok(())
     }
 }

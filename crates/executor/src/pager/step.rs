@@ -1,0 +1,58 @@
+//! What the pager keeps during one step, and what it reports at the end.
+
+use ebbtide_ir::{Bytes, StorageKey};
+use ebbtide_residency::ResidencyError;
+use rustc_hash::FxHashSet;
+
+use super::timeline::Timeline;
+use crate::UnmovableBytes;
+
+pub(super) struct StepState {
+    pub(super) limit: Bytes,
+    pub(super) keeps_headroom: bool,
+    /// The highest need that no eviction could meet.
+    pub(super) worst_need: Bytes,
+    pub(super) saved_before: Bytes,
+    pub(super) recomputed_before: Bytes,
+    pub(super) waste: Bytes,
+    pub(super) fault: Option<ResidencyError>,
+    pub(super) timeline: Timeline,
+    pub(super) unmovable: UnmovableBytes,
+    pub(super) counted_as_unmovable: FxHashSet<StorageKey>,
+    /// The storages that the program has been seen to let go of, if a recorder wants them.
+    pub(super) out_of_reach: Option<Vec<StorageKey>>,
+}
+
+/// What one step used.
+pub struct Measurements {
+    /// The most that counted against the budget at once.
+    pub peak: Bytes,
+    /// What that would have been, had nothing moved.
+    pub unmanaged_peak: Bytes,
+    /// The size of all saves to the host.
+    pub offloaded: Bytes,
+    /// The size of all storages that were rerun.
+    pub recomputed: Bytes,
+    /// The size of the new gradients, which stopped counting.
+    pub gradients: Bytes,
+    /// The most that fragmentation and overhead took while memory was short.
+    pub waste: Bytes,
+    /// The first reason for which a storage that should have moved stayed where it was.
+    pub fault: Option<ResidencyError>,
+    /// The saved bytes that could not move, apart from those that the program held.
+    pub unmovable: UnmovableBytes,
+    pub(crate) last_op_peak: Bytes,
+    pub(super) timeline: Timeline,
+}
+
+impl Measurements {
+    /// The time of each of the first `op_count` ops, without stalls. It waits for the device.
+    pub fn op_seconds(&mut self, op_count: usize) -> Vec<f64> {
+        self.timeline.op_seconds(op_count)
+    }
+
+    /// The time that compute waited for copies. It waits for the device.
+    pub fn stall_seconds(&mut self) -> f64 {
+        self.timeline.stall_seconds()
+    }
+}
