@@ -1,7 +1,7 @@
 """The models that the yardstick measures. All but distilgpt2 have random weights."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import SimpleNamespace
 from typing import Any
 
@@ -50,6 +50,17 @@ def small_llama(width: int, depth: int, length: int, batch_size: int) -> Workloa
     model = transformers.LlamaForCausalLM(config)
     batches = token_batches(1024, length, use_cache=False)
     return Workload(model, list(model.model.layers), batches, batch_size)
+
+
+def changing_llama() -> Workload:
+    """The yardstick's llama, with a new length from 128 to 256 in every batch."""
+    workload = WORKLOADS["llama"]()
+
+    def batch(size: int) -> dict[str, Any]:
+        length = int(torch.randint(128, 257, ()))
+        return token_batches(1024, length, use_cache=False)(size)
+
+    return replace(workload, batch=batch)
 
 
 def distilgpt2() -> Workload:
@@ -129,6 +140,7 @@ def unet() -> Workload:
 WORKLOADS: dict[str, Callable[[], Workload]] = {
     "llama": lambda: small_llama(width=256, depth=12, length=256, batch_size=8),
     "dispatch-bound": lambda: small_llama(width=32, depth=8, length=8, batch_size=1),
+    "changing-llama": changing_llama,
     "distilgpt2": distilgpt2,
     "resnet50": resnet50,
     "bert": bert,
