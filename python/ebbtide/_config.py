@@ -27,7 +27,9 @@ class OffloadConfig:
         max_resident_activation_mb: The budget, in MiB: the most that a step may add to
             the device's memory, apart from new gradients. A session needs one.
         max_offload_activation_mb: A cap on pinned memory or disk space, in MiB. It
-            reserves nothing.
+            reserves nothing, and is for the whole host: each of ``LOCAL_WORLD_SIZE``
+            ranks gets an equal share of it, or of the memory or disk space that is
+            free at its first step, if that is less.
         planner: ``"overlap"`` (the default), ``"greedy"``, or any object with
             ``build(trace, limits)``, whose schedule is checked before it runs.
         spill_dir: Where CPU training spills. The default is the temporary folder, if

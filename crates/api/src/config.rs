@@ -9,6 +9,7 @@ use ebbtide_ir::Bytes;
 use ebbtide_planner::{DEFAULT_PLANNER, Planner, planner_by_name};
 use ebbtide_tier_disk::SpillFolder;
 
+use crate::ranks::LocalRanks;
 use crate::{DeviceId, Error};
 
 /// A session's settings. They are checked when the session is made.
@@ -42,6 +43,7 @@ impl fmt::Debug for PlannerChoice {
 /// Settings that have been checked.
 pub(crate) struct Settings {
     pub(crate) engine: EngineConfig,
+    pub(crate) ranks: LocalRanks,
     pub(crate) spill_folder: Option<SpillFolder>,
     pub(crate) min_storage: Bytes,
     pub(crate) device: Option<DeviceId>,
@@ -77,6 +79,9 @@ impl OffloadConfig {
     }
 
     /// A cap on pinned memory or disk space, in MiB. It reserves nothing. The default is 65536.
+    ///
+    /// It is for the whole host. Each of `LOCAL_WORLD_SIZE` ranks gets an equal share of it, or of
+    /// the memory or disk space that is free at its first step, if that is less.
     pub fn max_offload_activation_mb(self, mib: f64) -> Self {
         Self {
             host_cap_mb: Some(mib),
@@ -154,6 +159,7 @@ impl OffloadConfig {
         };
         Ok(Settings {
             engine,
+            ranks: LocalRanks::from_environment()?,
             spill_folder: self
                 .spill_dir
                 .as_deref()

@@ -22,6 +22,11 @@ pub enum Error {
     /// No budget was given.
     #[error("no budget was given; set max_resident_activation_mb to the MiB that a step may take")]
     NoBudget,
+    /// The environment's count of ranks is not a positive whole number.
+    #[error(
+        "LOCAL_WORLD_SIZE is {0:?}; set it to the number of ranks on this host, such as 8, or unset it"
+    )]
+    BadLocalWorldSize(String),
     /// No planner has the name.
     #[error(transparent)]
     UnknownPlanner(#[from] UnknownPlanner),

@@ -30,6 +30,7 @@
 mod active;
 mod config;
 mod error;
+mod ranks;
 mod runtime;
 mod session;
 

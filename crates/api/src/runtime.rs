@@ -7,11 +7,12 @@ use ebbtide_executor::{Engine, ExecutorError, Watch};
 use ebbtide_ir::{Bytes, Event};
 use ebbtide_libtorch::{EventSink, Observation, RamLease, Shim, TorchDevice};
 use ebbtide_residency::Tier;
-use ebbtide_tier_cuda::CudaTier;
+use ebbtide_tier_cuda::{CudaTier, spare_memory};
 use ebbtide_tier_disk::{Caveat, DiskTier, SpillFolder};
 use parking_lot::Mutex;
 
 use crate::config::Settings;
+use crate::ranks::LocalRanks;
 use crate::{DeviceId, Error};
 
 /// Made at the first step, when the model is on its device.
@@ -20,6 +21,7 @@ pub(crate) struct Runtime {
     shim: Shim,
     device: Arc<TorchDevice>,
     min_storage: Bytes,
+    ranks: LocalRanks,
     /// A step has had saves that are seen only while ops are watched.
     needs_ops: AtomicBool,
     /// Given as a warning once something has been spilled.
@@ -48,7 +50,9 @@ impl EventSink for Sink {
 impl Runtime {
     pub(crate) fn new(shim: Shim, settings: &Settings) -> Result<Self, Error> {
         let id = settings.device.map_or_else(|| shim.busiest_device(), Ok)?;
+        let (ranks, mut config) = (settings.ranks, settings.engine.clone());
         let (tier, caveat, ram): (Arc<dyn Tier>, _, _) = if let DeviceId::Cuda(index) = id {
+            config.host_cap = ranks.share(config.host_cap, spare_memory);
             (Arc::new(CudaTier::new(index)?), None, None)
         } else {
             let folder = settings
@@ -56,6 +60,7 @@ impl Runtime {
                 .clone()
                 .map_or_else(SpillFolder::find_default, Ok)?;
             tracing::info!(folder = ?folder.path(), "activations over the budget will be spilled");
+            config.host_cap = ranks.share(config.host_cap, || folder.free_space());
             let caveat = folder.caveat().cloned();
             (
                 Arc::new(DiskTier::new(folder)),
@@ -71,10 +76,11 @@ impl Runtime {
         // feeds the engine with the events that are observed for the device.
         let device = Arc::new(unsafe { TorchDevice::new(shim, id) }?);
         Ok(Self {
-            engine: Arc::new(Engine::new(device.clone(), tier, settings.engine.clone())),
+            engine: Arc::new(Engine::new(device.clone(), tier, config)),
             shim,
             device,
             min_storage: settings.min_storage,
+            ranks,
             needs_ops: AtomicBool::new(false),
             caveat: Mutex::new(caveat),
             _ram: ram,
@@ -96,7 +102,11 @@ impl Runtime {
         RunningStep { observation, step }: RunningStep,
     ) -> Result<(), Error> {
         self.needs_ops.fetch_or(observation.end()?, Relaxed);
-        Ok(step.finish()?)
+        step.finish().map_err(|error| match error {
+            ExecutorError::Strict(warning) => ExecutorError::Strict(self.ranks.explain(warning)),
+            other => other,
+        })?;
+        Ok(())
     }
 
     pub(crate) fn take_warnings(&self) -> Vec<String> {
@@ -108,7 +118,7 @@ impl Runtime {
             .engine
             .take_warnings()
             .into_iter()
-            .map(|warning| warning.to_string());
+            .map(|warning| self.ranks.explain(warning).to_string());
         caveat
             .map(|caveat| caveat.to_string())
             .into_iter()

@@ -10,9 +10,10 @@ use pyo3::exceptions::{PyOSError, PyRuntimeError, PyValueError};
 pub(crate) fn from_session(error: Error) -> PyErr {
     let message = error.to_string();
     match error {
-        Error::BadSize { .. } | Error::NoBudget | Error::UnknownPlanner(_) => {
-            PyValueError::new_err(message)
-        }
+        Error::BadSize { .. }
+        | Error::NoBudget
+        | Error::BadLocalWorldSize(_)
+        | Error::UnknownPlanner(_) => PyValueError::new_err(message),
         Error::Disk(_) => PyOSError::new_err(message),
         Error::File(error) => from_file(error),
         Error::Step(ExecutorError::Plan(error)) => from_planner(error),

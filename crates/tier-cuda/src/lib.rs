@@ -36,4 +36,5 @@ mod stopwatch;
 mod tier;
 
 pub use error::CudaError;
+pub use slabs::spare_memory;
 pub use tier::CudaTier;

@@ -41,8 +41,9 @@ impl Slabs {
     }
 }
 
-/// What both the machine and the process's control group can spare, if the system says.
-fn spare_memory() -> Option<Bytes> {
+/// The memory that both the machine and the process's control group can spare for pinning, if the
+/// system says.
+pub fn spare_memory() -> Option<Bytes> {
     let mut system = System::new().ok()?;
     system.refresh_memory();
     let on_machine = (system.total_memory() > 0).then(|| system.available_memory());

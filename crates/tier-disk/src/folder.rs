@@ -6,10 +6,10 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use ebbtide_ir::Bytes;
-use rustix::fs::{self, FallocateFlags, OFlags};
-use rustix::io::Errno;
+use rustix::fs::{self, OFlags};
 
 use crate::DiskError;
+use crate::slab::Slab;
 
 /// By convention on a disk, even where the temporary folder is in RAM.
 const PERSISTENT_TEMP: &str = "/var/tmp";
@@ -78,13 +78,18 @@ impl SpillFolder {
         self.caveat.as_ref()
     }
 
-    /// A file that already has its blocks, so that a full disk shows now and not mid-copy.
-    pub(crate) fn create_slab(&self, bytes: Bytes) -> io::Result<File> {
+    /// The space that is free now, if the file system says.
+    pub fn free_space(&self) -> Option<Bytes> {
+        // Some network and FUSE file systems give zero for every figure.
+        let disk = fs::statvfs(&self.path)
+            .ok()
+            .filter(|disk| disk.f_blocks > 0)?;
+        Some(Bytes(disk.f_bavail.saturating_mul(disk.f_frsize)))
+    }
+
+    pub(crate) fn create_slab(&self, bytes: Bytes) -> io::Result<Slab> {
         let (file, _) = create_file(&self.path)?;
-        match fs::fallocate(&file, FallocateFlags::empty(), 0, bytes.0) {
-            Ok(()) | Err(Errno::OPNOTSUPP) => Ok(file),
-            Err(error) => Err(error.into()),
-        }
+        Slab::new(file, bytes)
     }
 }
 

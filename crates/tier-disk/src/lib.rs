@@ -23,6 +23,7 @@ mod error;
 mod folder;
 mod fork;
 mod queue;
+mod slab;
 mod tier;
 mod transfer;
 

@@ -1,6 +1,5 @@
 //! The [`Tier`] over a spill folder.
 
-use std::fs::File;
 use std::io;
 use std::sync::Arc;
 
@@ -11,18 +10,16 @@ use ebbtide_residency::{
 use parking_lot::Mutex;
 
 use crate::queue::Queue;
+use crate::slab::Slab;
 use crate::transfer::Transfer;
 use crate::{DiskError, SpillFolder};
-
-/// A file and its size.
-type Slab = (Arc<File>, Bytes);
 
 /// Keeps each slab in a file of its own. Files and threads are made at first use.
 ///
 /// Memory that starts on a page boundary is copied in place, and any other through a buffer.
 pub struct DiskTier {
     folder: SpillFolder,
-    slabs: Mutex<Vec<Option<Slab>>>,
+    slabs: Mutex<Vec<Option<Arc<Slab>>>>,
     queues: [Arc<Queue>; 2],
     /// A forked child shares the files, and has none of the threads.
     process: u32,
@@ -59,11 +56,11 @@ impl DiskTier {
             DeviceMemory::Raw(raw) => raw.size(),
         };
         let slab = self.slabs.lock().get(range.slab.0).cloned().flatten();
-        let fits = |&(_, slab_size): &(_, Bytes)| {
+        let fits = |slab: &Arc<Slab>| {
             size as u64 == range.bytes.0
-                && range.offset.saturating_add(range.bytes.0) <= slab_size.0
+                && range.offset.saturating_add(range.bytes.0) <= slab.size().0
         };
-        let (file, _) = slab.filter(fits).ok_or(DiskError::BadRange)?;
+        let slab = slab.filter(fits).ok_or(DiskError::BadRange)?;
         let after = after.map(|fence| {
             (
                 Arc::clone(&self.queues[fence.direction as usize]),
@@ -73,7 +70,7 @@ impl DiskTier {
         let transfer = Transfer {
             direction,
             memory,
-            file,
+            slab,
             offset: range.offset,
         };
         let ticket = queue
@@ -93,10 +90,10 @@ impl DiskTier {
 
 impl Tier for DiskTier {
     fn reserve(&self, bytes: Bytes) -> Result<SlabId, TierError> {
-        let file = (self.folder.create_slab(bytes))
+        let slab = (self.folder.create_slab(bytes))
             .map_err(|source| self.failure(Direction::Save, source))?;
         let mut slabs = self.slabs.lock();
-        slabs.push(Some((Arc::new(file), bytes)));
+        slabs.push(Some(Arc::new(slab)));
         Ok(SlabId(slabs.len() - 1))
     }
 

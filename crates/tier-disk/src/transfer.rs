@@ -1,12 +1,12 @@
 //! One copy between memory and a file, in the aligned pieces that direct I/O demands.
 
-use std::fs::File;
 use std::io;
-use std::os::unix::fs::FileExt;
 use std::slice;
 use std::sync::Arc;
 
 use ebbtide_residency::{DeviceMemory, Direction, HostRange};
+
+use crate::slab::Slab;
 
 const BLOCK: usize = HostRange::ALIGNMENT as usize;
 const BOUNCE_BYTES: usize = 1 << 20;
@@ -14,7 +14,7 @@ const BOUNCE_BYTES: usize = 1 << 20;
 pub(crate) struct Transfer {
     pub(crate) direction: Direction,
     pub(crate) memory: DeviceMemory,
-    pub(crate) file: Arc<File>,
+    pub(crate) slab: Arc<Slab>,
     pub(crate) offset: u64,
 }
 
@@ -22,21 +22,21 @@ impl Transfer {
     /// Returns the number of bytes copied.
     #[allow(unsafe_code)]
     pub(crate) fn run(self) -> io::Result<usize> {
-        let (file, offset) = (&*self.file, self.offset);
+        let (slab, offset) = (&*self.slab, self.offset);
         match (self.memory, self.direction) {
-            (DeviceMemory::Shared(bytes), Direction::Save) => write(file, offset, &bytes.lock()),
-            (DeviceMemory::Shared(bytes), Direction::Load) => read(file, offset, &mut bytes.lock()),
+            (DeviceMemory::Shared(bytes), Direction::Save) => write(slab, offset, &bytes.lock()),
+            (DeviceMemory::Shared(bytes), Direction::Load) => read(slab, offset, &mut bytes.lock()),
             (DeviceMemory::Raw(raw), _) if raw.size() == 0 => Ok(0),
             (DeviceMemory::Raw(raw), Direction::Save) => {
                 // SAFETY: whoever made `raw` keeps it allocated and unwritten until this copy's
                 // fence is waited for, and that ends only after this function has returned.
-                write(file, offset, unsafe {
+                write(slab, offset, unsafe {
                     slice::from_raw_parts(raw.address() as *const u8, raw.size())
                 })
             }
             (DeviceMemory::Raw(raw), Direction::Load) => {
                 // SAFETY: as above, and its maker also keeps readers away until then.
-                read(file, offset, unsafe {
+                read(slab, offset, unsafe {
                     slice::from_raw_parts_mut(raw.address() as *mut u8, raw.size())
                 })
             }
@@ -64,26 +64,26 @@ fn with_bounce_buffer(
     work(&mut space[start..][..size])
 }
 
-fn write(file: &File, offset: u64, bytes: &[u8]) -> io::Result<usize> {
+fn write(slab: &Slab, offset: u64, bytes: &[u8]) -> io::Result<usize> {
     let (direct, rest) = bytes.split_at(aligned_prefix(bytes));
-    file.write_all_at(direct, offset)?;
+    slab.write_at(direct, offset)?;
     let offsets = (offset + direct.len() as u64..).step_by(BOUNCE_BYTES);
     for (piece, offset) in rest.chunks(BOUNCE_BYTES).zip(offsets) {
         with_bounce_buffer(piece.len(), |buffer| {
             buffer[..piece.len()].copy_from_slice(piece);
-            file.write_all_at(buffer, offset)
+            slab.write_at(buffer, offset)
         })?;
     }
     Ok(bytes.len())
 }
 
-fn read(file: &File, offset: u64, bytes: &mut [u8]) -> io::Result<usize> {
+fn read(slab: &Slab, offset: u64, bytes: &mut [u8]) -> io::Result<usize> {
     let (direct, rest) = bytes.split_at_mut(aligned_prefix(bytes));
-    file.read_exact_at(direct, offset)?;
+    slab.read_at(direct, offset)?;
     let offsets = (offset + direct.len() as u64..).step_by(BOUNCE_BYTES);
     for (piece, offset) in rest.chunks_mut(BOUNCE_BYTES).zip(offsets) {
         with_bounce_buffer(piece.len(), |buffer| {
-            file.read_exact_at(buffer, offset)?;
+            slab.read_at(buffer, offset)?;
             piece.copy_from_slice(&buffer[..piece.len()]);
             Ok(())
         })?;

@@ -1,0 +1,65 @@
+//! A spill file of a fixed size.
+
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::FileExt;
+
+use ebbtide_ir::Bytes;
+use rustix::fs::{self, FallocateFlags};
+use rustix::io::Errno;
+
+pub(crate) struct Slab {
+    file: File,
+    size: Bytes,
+    process: u32,
+}
+
+impl Slab {
+    /// Gives the file its blocks, so that a full disk shows now and not mid-copy.
+    pub(crate) fn new(file: File, size: Bytes) -> io::Result<Self> {
+        match fs::fallocate(&file, FallocateFlags::empty(), 0, size.0) {
+            Err(Errno::OPNOTSUPP) => file.set_len(size.0)?,
+            outcome => outcome?,
+        }
+        Ok(Self {
+            file,
+            size,
+            process: std::process::id(),
+        })
+    }
+
+    pub(crate) fn size(&self) -> Bytes {
+        self.size
+    }
+
+    pub(crate) fn write_at(&self, bytes: &[u8], offset: u64) -> io::Result<()> {
+        // A write past a cut would turn what was lost into zeros, which read without an error.
+        if !bytes.is_empty() && self.file.metadata()?.len() < self.size.0 {
+            return Err(cut_short());
+        }
+        self.file.write_all_at(bytes, offset)
+    }
+
+    pub(crate) fn read_at(&self, bytes: &mut [u8], offset: u64) -> io::Result<()> {
+        (self.file.read_exact_at(bytes, offset)).map_err(|error| match error.kind() {
+            io::ErrorKind::UnexpectedEof => cut_short(),
+            _ => error,
+        })
+    }
+}
+
+fn cut_short() -> io::Error {
+    io::Error::new(
+        io::ErrorKind::UnexpectedEof,
+        "a spill file has been cut short",
+    )
+}
+
+impl Drop for Slab {
+    fn drop(&mut self) {
+        // Forked workers have the file open too, and would keep its blocks for as long as they live.
+        if self.process == std::process::id() {
+            let _ = self.file.set_len(0);
+        }
+    }
+}
