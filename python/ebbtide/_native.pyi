@@ -1,5 +1,6 @@
 from collections.abc import Callable
 from os import PathLike
+from types import TracebackType
 from typing import Any, TypeAlias, TypeVar
 
 _Result = TypeVar("_Result")
@@ -26,11 +27,17 @@ class Trace:
 class Config:
     def __init__(self, settings: dict[str, object]) -> None: ...
 
+class Scope:
+    def __exit__(
+        self,
+        error_type: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None: ...
+
 class Session:
     def __init__(self, config: Config, shim: _Path) -> None: ...
     def enter(self) -> None: ...
-    @staticmethod
-    def finish() -> list[str]: ...
     @staticmethod
     def abandon() -> None: ...
     def will_replay(self) -> bool: ...

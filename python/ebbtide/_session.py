@@ -8,7 +8,6 @@ import threading
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
-from types import TracebackType
 from typing import Literal, ParamSpec, TypeVar
 
 from . import _native, _shim
@@ -60,11 +59,14 @@ class Stats:
     unmovable_bytes: dict[str, int]
 
 
-class OffloadSession:
+class OffloadSession(_native.Scope):
     """Holds each step that is wrapped in ``with session:`` to a memory budget.
 
     The first step is traced, and later ones replay a plan made from that trace.
     """
+
+    # The inherited `__exit__` uses this and `_warn`.
+    _entered = _entered
 
     def __init__(self, config: OffloadConfig | None = None) -> None:
         config = OffloadConfig() if config is None else config
@@ -115,20 +117,8 @@ class OffloadSession:
             raise
         return self
 
-    def __exit__(
-        self,
-        error_type: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
-        if _entered.session is not self:
-            raise RuntimeError("leave a session on the thread that entered it")
-        _entered.session = None
-        if error_type is not None:
-            self._native.abandon()
-            return
-        for message in self._native.finish():
-            warnings.warn(message, OffloadWarning, stacklevel=2)
+    def _warn(self, message: str) -> None:
+        warnings.warn(message, OffloadWarning, stacklevel=2)
 
 
 def skip_offload(

@@ -18,7 +18,7 @@ mod _native {
     #[pymodule_export]
     use crate::planning::Trace;
     #[pymodule_export]
-    use crate::session::{Config, Session};
+    use crate::session::{Config, Scope, Session};
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");

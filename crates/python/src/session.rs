@@ -1,19 +1,66 @@
 //! Handles to a session and its settings.
 
 use std::cell::RefCell;
+use std::mem::ManuallyDrop;
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use ebbtide::{DeviceId, Mode, OffloadConfig, OffloadSession, Step};
 use ebbtide_libtorch::Shim;
+use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
+use pyo3::types::{PyDict, PyTuple};
 
 use crate::errors::from_session;
 use crate::planning::PythonPlanner;
 
 thread_local! {
-    /// A step stays on its thread, which a Python object need not.
-    static STEP: RefCell<Option<Step>> = const { RefCell::new(None) };
+    /// A step stays on its thread, which a Python object need not. If the thread ends first, the
+    /// step is leaked: leaving it needs thread-locals of torch's that may be gone by then.
+    static STEP: RefCell<ManuallyDrop<Option<Step>>> = const { RefCell::new(ManuallyDrop::new(None)) };
+}
+
+fn replace_step(step: Option<Step>) -> Option<Step> {
+    ManuallyDrop::into_inner(STEP.replace(ManuallyDrop::new(step)))
+}
+
+/// The base of Python's `OffloadSession`.
+///
+/// In an `__exit__` written in Python, a pending Ctrl-C would strike before the step is left.
+#[pyclass(frozen, subclass, module = "ebbtide._native")]
+pub(crate) struct Scope;
+
+#[pymethods]
+impl Scope {
+    #[new]
+    #[pyo3(signature = (*_args, **_kwargs))]
+    fn new(_args: &Bound<'_, PyTuple>, _kwargs: Option<&Bound<'_, PyDict>>) -> Self {
+        Self
+    }
+
+    fn __exit__(
+        session: &Bound<'_, Self>,
+        error_type: Option<&Bound<'_, PyAny>>,
+        _error: &Bound<'_, PyAny>,
+        _traceback: &Bound<'_, PyAny>,
+    ) -> PyResult<()> {
+        let (py, entered) = (session.py(), session.getattr("_entered")?);
+        if !entered.getattr("session")?.is(session) {
+            return Err(PyRuntimeError::new_err(
+                "leave a session on the thread that entered it",
+            ));
+        }
+        entered.setattr("session", py.None())?;
+        if error_type.is_some() {
+            Session::abandon(py);
+            return Ok(());
+        }
+        let finish = || replace_step(None).map_or(Ok(Vec::new()), Step::finish);
+        for warning in py.detach(finish).map_err(from_session)? {
+            session.call_method1("_warn", (warning,))?;
+        }
+        Ok(())
+    }
 }
 
 #[derive(FromPyObject)]
@@ -108,20 +155,13 @@ impl Session {
     }
 
     fn enter(&self, py: Python<'_>) -> PyResult<()> {
-        py.detach(|| self.0.enter().map(|step| STEP.set(Some(step))))
-            .map_err(from_session)
-    }
-
-    /// Ends this thread's step, and gives its warnings.
-    #[staticmethod]
-    fn finish(py: Python<'_>) -> PyResult<Vec<String>> {
-        py.detach(|| STEP.take().map_or(Ok(Vec::new()), Step::finish))
+        py.detach(|| self.0.enter().map(|step| drop(replace_step(Some(step)))))
             .map_err(from_session)
     }
 
     #[staticmethod]
     fn abandon(py: Python<'_>) {
-        py.detach(|| STEP.set(None));
+        py.detach(|| drop(replace_step(None)));
     }
 
     fn will_replay(&self) -> bool {
