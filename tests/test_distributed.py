@@ -1,0 +1,69 @@
+"""Two ranks under torchrun, over gloo on loopback, each with its own settings."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+from support import MIB, ROOT
+
+from ebbtide import OffloadConfig
+
+
+def torchrun(*command):
+    # Port 0 is any free port, so launches can run side by side.
+    options = ["--nproc-per-node=2", "--local-addr=127.0.0.1"]
+    options += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
+    environment = {
+        "GLOO_SOCKET_IFNAME": "lo",
+        "OMP_NUM_THREADS": "1",
+        "PYTHONPATH": str(ROOT / "tests"),
+    }
+    result = subprocess.run(
+        [sys.executable, "-m", "torch.distributed.run", *options, *command],
+        env=os.environ | environment,
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+def test_ranks_that_plan_differently_keep_their_bits_and_share_the_host(tmp_path):
+    torchrun(ROOT / "tests" / "programs" / "ranks.py", tmp_path)
+    ranks = [json.loads((tmp_path / f"{rank}.json").read_text()) for rank in (0, 1)]
+
+    for program in ["ddp", "fsdp2", "tensor_parallel", "pipeline"]:
+        first, second = (rank[program] for rank in ranks)
+        assert first["offloaded_bytes"] != second["offloaded_bytes"], program
+        for run in (first, second):
+            assert set(run["same_bits"]) == {True}, program
+            assert run["offloaded_bytes"] > 0, program
+            assert run["replayed"], program
+            assert run["peak_resident_bytes"] <= run["budget_mb"] * MIB, program
+            assert run["warnings"] == [], program
+
+    for rank in ranks:
+        assert set(rank["capped"]["same_bits"]) == {True}
+        (warning,) = rank["capped"]["warnings"]
+        assert "cap of 2 MiB" in warning
+        assert "2 ranks share the cap" in warning
+        assert rank["share_of_disk"] == pytest.approx(0.5, abs=0.1)
+
+
+def test_the_example_offloads_on_every_rank():
+    output = torchrun(ROOT / "examples" / "ddp.py")
+    reports = re.findall(r"rank (\d): .* peak (\d+) MiB .* moved (\d+) MiB", output)
+    assert sorted(rank for rank, _, _ in reports) == ["0", "1"]
+    for _, peak, moved in reports:
+        assert int(peak) <= 16
+        assert int(moved) > 0
+
+
+@pytest.mark.parametrize("value", ["0", "-2", "1.5", "two", ""])
+def test_a_bad_count_of_ranks_is_refused(monkeypatch, value):
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", value)
+    with pytest.raises(ValueError, match=f'LOCAL_WORLD_SIZE is "{value}"; set it to'):
+        OffloadConfig(8)
