@@ -443,7 +443,7 @@ raise SystemExit(7)
 
 @in_own_process
 def test_memory_threads_and_files_stay_flat_over_2000_steps():
-    model, managed = mlp(depth=4, width=32), session(0.22, min_storage_bytes=0)
+    model, managed = mlp(depth=2, width=32), session(0.2, min_storage_bytes=0)
 
     def train(steps):
         for _ in range(steps):
