@@ -7,6 +7,7 @@ mod gpu_bundle;
 mod gpu_test;
 mod setup;
 mod snapshots;
+mod sweep;
 mod test;
 mod workspace;
 
@@ -29,6 +30,8 @@ enum Job {
     Ci,
     /// Rewrite the snapshots to match the code
     Snapshots,
+    /// Compare many models' and operators' bits with and without a session
+    Sweep(Forwarded),
     /// Measure every workload against its target, or the one named
     Bench(Forwarded),
     /// Run the GPU tests and benchmark; fails when there is no GPU
@@ -55,6 +58,7 @@ impl Job {
             Self::Test => test::run(workspace),
             Self::Ci => ci::run(workspace),
             Self::Snapshots => snapshots::run(workspace),
+            Self::Sweep(Forwarded { args }) => sweep::run(workspace, &args),
             Self::Bench(Forwarded { args }) => bench::run(workspace, &args),
             Self::GpuTest(Forwarded { args }) => gpu_test::run(workspace, &args),
             Self::GpuBundle => gpu_bundle::run(workspace).map(drop),

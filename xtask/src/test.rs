@@ -3,14 +3,15 @@
 use anyhow::Result;
 use xshell::cmd;
 
-use crate::setup;
 use crate::workspace::{WITH_TCH, Workspace, announce};
+use crate::{setup, sweep};
 
 const NEXTEST_VERSION: &str = "0.9.143";
 
 pub fn run(workspace: &Workspace) -> Result<()> {
     setup::libtorch(workspace)?;
-    setup::python_packages(workspace, &["pytest", "psutil", "transformers"])?;
+    setup::python_packages(workspace, &["pytest", "pytest-xdist", "psutil"])?;
+    setup::python_packages(workspace, sweep::PACKAGES)?;
     setup::cargo_tool(workspace, "nextest", NEXTEST_VERSION)?;
     // A snapshot that differs is a failure, whatever the caller's environment says.
     let _strict = [
@@ -33,5 +34,5 @@ pub fn run(workspace: &Workspace) -> Result<()> {
 
     setup::extension(workspace)?;
     announce("Python tests");
-    Ok(cmd!(workspace.sh, "python -m pytest tests").run()?)
+    Ok(cmd!(workspace.sh, "python -m pytest tests -n 2 --dist worksteal").run()?)
 }
