@@ -61,8 +61,6 @@ def step(program, scope, ballast_bytes=1024):
     seed_everything()
     with scope:
         outputs = forward(program)
-        # The session sees at the first that the inputs are free to move for the second.
-        torch.empty(ballast_bytes // 2, dtype=torch.uint8)
         torch.empty(ballast_bytes, dtype=torch.uint8)
         backward(outputs)
     results = {f"output {index}": output for index, output in enumerate(outputs)}

@@ -181,3 +181,19 @@ fn bad_settings_are_refused_with_the_value_and_the_remedy() {
         assert!(message.contains(expected), "{message}");
     }
 }
+
+#[test]
+fn a_step_may_be_dropped_as_its_thread_ends() {
+    thread_local! {
+        static OPEN: std::cell::Cell<Option<ebbtide::Step>> = const { std::cell::Cell::new(None) };
+    }
+    let model = Model::new();
+    let expected = model.step();
+    let session = OffloadSession::new(config()).unwrap();
+    let handle = session.clone();
+    let thread =
+        std::thread::spawn(move || OPEN.with(|open| open.set(Some(handle.enter().unwrap()))));
+    thread.join().unwrap();
+    assert!(session.step(|| model.step()).unwrap().equal(&expected));
+    assert!(session.stats().offloaded_bytes > 0);
+}

@@ -27,6 +27,16 @@ thread_local Entry* entered = nullptr;
 thread_local int skip_depth = 0;
 thread_local uint64_t first_skipped_node = 0;
 
+// Leaving a step touches other thread-locals. One that is still open when they are destroyed is
+// leaked instead, so this is made after them and destroyed first.
+struct ThreadEnd {
+  ThreadEnd() {
+    at::hasThreadLocalCallbacks();
+    forget_python_saves();
+  }
+  ~ThreadEnd() { entered = nullptr; }
+};
+
 // A callback for a scope that training never opens.
 at::RecordFunctionCallback marker() {
   return at::RecordFunctionCallback(nullptr).scopes({at::RecordScope::LITE_INTERPRETER});
@@ -46,6 +56,7 @@ abi::Error enter(const void* listener, int32_t device, uint64_t min_bytes, bool 
   return guarded([&] {
     auto step = std::make_shared<Step>(listener, device_of(device), min_bytes, watch_ops);
     TORCH_CHECK(!entered, "a session is already active on this thread");
+    static thread_local ThreadEnd thread_end;
     at::CallbackHandle callback = at::INVALID_CALLBACK_HANDLE;
     // Backward on the CPU stays on this thread, so there it needs no marker.
     if (watch_ops || device != abi::kCpu) {

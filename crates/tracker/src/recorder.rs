@@ -49,7 +49,8 @@ impl TraceRecorder {
 
     /// Notes that the program can no longer reach a saved storage, so that it may move.
     pub fn record_out_of_reach(&mut self, key: StorageKey) {
-        let op = self.latest_op();
+        // The program does not run during an op, so it let go before this one began.
+        let op = self.running_or_next_op().saturating_sub(1);
         if let Some(id) = self.saved_id(key) {
             self.lives[id.index()].let_go(op);
         }

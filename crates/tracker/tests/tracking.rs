@@ -75,6 +75,25 @@ fn a_saved_storage_is_held_until_it_is_let_go_and_again_while_used() {
 }
 
 #[test]
+fn a_storage_that_is_found_let_go_during_an_op_is_not_held_through_it() {
+    let hidden = storage(1, 4);
+    let mut recorder = TraceRecorder::default();
+    run_op(&mut recorder, &[], &[hidden], Some(hidden));
+    recorder.record(Event::OpBegin {
+        name: "large",
+        inputs: &[],
+    });
+    recorder.record_out_of_reach(hidden.key);
+    recorder.record(Event::OpEnd {
+        outputs: &[Some(storage(2, 16))],
+    });
+    assert_eq!(
+        recorder.finish(&[]).0.floor_profile(),
+        [4, 16].map(Bytes::mib)
+    );
+}
+
+#[test]
 fn a_saved_frozen_weight_is_left_out_but_a_compiled_result_is_not() {
     let (weight, compiled) = (storage(1, 100), storage(2, 4));
     let mut recorder = TraceRecorder::default();
