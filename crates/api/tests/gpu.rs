@@ -40,7 +40,7 @@ fn gradients_keep_their_bits_on_the_cpu() {
     train_under_budget(&model, DeviceId::Cpu, 8);
 }
 
-fn train_under_budget(model: &Transformer, device: Device, budget_mib: u64) {
+fn train_under_budget(model: &Transformer, device: DeviceId, budget_mib: u64) {
     let batches: Vec<_> = (0..4).map(|_| model.batch(8)).collect();
     let plain_gradients = |batch| {
         model.zero_gradients();
