@@ -69,7 +69,7 @@ def test_a_write_during_one_backward_is_seen_by_the_next():
         loss.backward(retain_graph=True)
         loss.backward()
 
-    compare(program, model)
+    assert compare(program, model).floor_bytes <= 8 * MIB
 
 
 def test_a_saved_leaf_that_is_rebound_is_read_as_autograd_would():

@@ -134,6 +134,18 @@ fn below_the_floor_a_step_runs_at_the_floor_with_one_warning() {
 }
 
 #[test]
+fn a_storage_that_was_reloaded_under_pressure_can_be_evicted_again() {
+    let two_backward_passes = trace("+s0:1; +s1:1; +s2:1 | s2; s1; s0; s2; s1; s0");
+    let stats = Rig::new(config(1, true))
+        .step(&two_backward_passes)
+        .unwrap();
+    assert_eq!(
+        (stats.peak_resident_bytes, stats.floor_bytes),
+        (1 << 20, 1 << 20)
+    );
+}
+
+#[test]
 fn an_abandoned_step_keeps_the_mode_and_its_graph() {
     let (rig, stack) = (Rig::new(config(2, false)), trace(STACK));
     let send = |event: Event<'_>| rig.engine.on_event(event);

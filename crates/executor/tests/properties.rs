@@ -22,7 +22,7 @@ proptest! {
     #![proptest_config(testing::config(300))]
 
     #[test]
-    fn both_executors_keep_the_bytes_and_the_budget(trace in testing::arb_trace(), share in 0.0..1.0) {
+    fn both_executors_keep_the_bytes_and_the_budget(trace in testing::arb_trace(), share in prop_oneof![Just(0.0), 0.0..1.0]) {
         let budget = budget_for(&trace, share);
         let device = Arc::new(InMemoryDevice::default());
         let residency = ResidencyManager::new(device.clone(), Arc::new(InMemoryTier::default()), Bytes::mib(1));
@@ -41,8 +41,8 @@ proptest! {
         let (recorded, guide) = warmup.finish(&mut measured);
         prop_assert_eq!(recorded.unmanaged_profile(), trace.unmanaged_profile());
 
-        // Polling sees a storage let go a little late, which can only raise the floor.
-        let budget = budget.max(recorded.floor().unwrap().bytes);
+        // Polling may see a storage let go a little late, but never so late that it costs memory.
+        prop_assert!(recorded.floor().unwrap().bytes <= budget);
         let limits = Limits { budget, host_cap: None, link_bytes_per_second: 1e9 };
         let guide = Arc::new(guide);
         for name in planner_names() {

@@ -137,7 +137,8 @@ impl Engine {
         if let Some(warning) = kind.floor_warning(budget, floor) {
             return self.warn_or_fail(warning);
         }
-        if measured.peak > budget && measured.fault.is_none() {
+        // A step that was planned for a floor above the budget has had its warning.
+        if measured.peak > budget && measured.fault.is_none() && kind.floor() <= budget {
             let overshoot = Warning::Overshoot {
                 budget,
                 peak: measured.peak,

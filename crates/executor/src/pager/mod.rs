@@ -158,15 +158,17 @@ impl Pager {
     }
 
     fn restore(&self, id: BufferId) -> Result<(), ResidencyError> {
-        self.state.lock().victims.note_held(id);
         let bring_back = || self.residency.device_storage(id);
-        match self.residency.locate(id) {
+        let outcome = match self.residency.locate(id) {
             Some((Location::Host | Location::Dropped, bytes)) => {
                 self.make_room(bytes);
                 self.paging(|| self.stalled(bring_back))
             }
             _ => self.waiting_for(id, bring_back),
-        }
+        };
+        // Not sooner: a poll while making room would find it absent, and stop watching it.
+        self.state.lock().victims.note_held(id);
+        outcome
     }
 
     fn make_room_unannounced(&self) {
