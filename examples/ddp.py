@@ -34,11 +34,13 @@ def main() -> None:
         optimizer.zero_grad()
 
     stats = session.stats()
+    # The newline is part of the text, so that the ranks' lines do not run together.
     print(
         f"rank {rank}: loss {loss.item():.4f}, "
         f"peak {stats.peak_resident_bytes / MIB:.0f} MiB "
         f"instead of {stats.unmanaged_peak_bytes / MIB:.0f}, "
-        f"moved {stats.offloaded_bytes / MIB:.0f} MiB"
+        f"moved {stats.offloaded_bytes / MIB:.0f} MiB\n",
+        end="",
     )
     dist.destroy_process_group()
 
