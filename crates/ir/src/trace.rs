@@ -62,6 +62,9 @@ pub struct Op {
     /// Whether it is safe to run again. `None` means that it is, if it comes before backward.
     #[serde(default, skip_serializing_if = "json::is_default")]
     pub rerunnable: Option<bool>,
+    /// What running it again costs beyond `seconds`: capturing it, and checksums of its results.
+    #[serde(default, skip_serializing_if = "json::is_default")]
+    pub rerun_overhead_seconds: f64,
 }
 
 /// The least memory in which a trace can run, and the op that needs it.
