@@ -1,0 +1,1 @@
+"""Checks that the operators on the allow-list are safe to rerun."""

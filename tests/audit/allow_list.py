@@ -1,0 +1,40 @@
+"""Reads the allow-list, and judges what an operator's schema alone can show."""
+
+from pathlib import Path
+
+import torch
+
+PATH = Path(__file__).parents[2] / "crates/libtorch/src/audited_ops.txt"
+
+
+def listed():
+    lines = (line.partition("#")[0].strip() for line in PATH.read_text().splitlines())
+    return [line for line in lines if line]
+
+
+def operator_named(name):
+    packet, _, overload = name.removeprefix("aten::").partition(".")
+    return getattr(getattr(torch.ops.aten, packet, None), overload or "default", None)
+
+
+def is_in_place(operator):
+    return operator._schema.is_mutable
+
+
+def schema_fault(name):
+    operator = operator_named(name)
+    if operator is None or operator.name() != name:
+        return "this torch lacks it"
+    if operator.has_kernel_for_dispatch_key("CompositeImplicitAutograd"):
+        return "it is made of other ops, which are captured in its place"
+    schema = operator._schema
+    aliased = [i for i, argument in enumerate(schema.arguments) if argument.alias_info]
+    if not is_in_place(operator):
+        return "it is a view" if aliased else None
+    if torch.Tag.inplace_view in operator.tags:
+        return "it changes a tensor's layout"
+    if aliased != [0] or schema.arguments[0].is_out:
+        return "it writes more than its first argument"
+    if [bool(result.alias_info) for result in schema.returns] != [True]:
+        return "it does not return what it writes"
+    return None
