@@ -2,6 +2,9 @@
 //!
 //! It keeps its own books, so that a mistake in a planner or in [`Trace`]'s profiles cannot hide.
 
+mod agenda;
+
+use self::agenda::Agenda;
 use crate::{
     Action, ActionKind, Bytes, CheckError, Limits, Op, OpIdx, Phase, ResidencySchedule, StorageId,
     Trace, Violation,
@@ -39,7 +42,8 @@ impl Plan {
 
 /// Proves that a schedule loses no bytes, reads none that are absent, and keeps within `limits`.
 ///
-/// An action whose effect already holds, such as loading a resident storage, does nothing.
+/// An action whose effect already holds, such as loading a resident storage, does nothing. A dead
+/// storage stays for as long as a later `Recompute` reads it with none restoring it first.
 pub fn check(
     trace: &Trace,
     schedule: ResidencySchedule,
@@ -51,7 +55,7 @@ pub fn check(
             trace: trace.ops().len(),
         });
     }
-    let mut replay = Replay::new(trace, limits);
+    let mut replay = Replay::new(trace, limits, Agenda::new(trace, &schedule));
     for (index, (op, actions)) in trace.ops().iter().zip(&schedule.ops).enumerate() {
         let at = OpIdx::new(index);
         (replay.apply_all(&actions.before, at, Phase::Before))
@@ -78,7 +82,7 @@ enum Place {
     Both,
     Host,
     Dropped,
-    Dead,
+    Freed,
 }
 
 impl Place {
@@ -96,7 +100,10 @@ struct Replay<'a> {
     limits: &'a Limits,
     holds_starting: Vec<Vec<StorageId>>,
     deaths: Vec<Vec<StorageId>>,
+    agenda: Agenda,
     places: Vec<Place>,
+    /// Whether the program is done with each storage. Reruns may not be.
+    dead: Vec<bool>,
     /// The last op of each storage's latest hold.
     held_through: Vec<Option<OpIdx>>,
     device: Bytes,
@@ -106,7 +113,7 @@ struct Replay<'a> {
 }
 
 impl<'a> Replay<'a> {
-    fn new(trace: &'a Trace, limits: &'a Limits) -> Self {
+    fn new(trace: &'a Trace, limits: &'a Limits, agenda: Agenda) -> Self {
         let (ops, storages) = (trace.ops().len(), trace.storages().len());
         let mut holds_starting = vec![Vec::new(); ops];
         let mut deaths = vec![Vec::new(); ops];
@@ -122,7 +129,9 @@ impl<'a> Replay<'a> {
             limits,
             holds_starting,
             deaths,
+            agenda,
             places: vec![Place::Uncreated; storages],
+            dead: vec![false; storages],
             held_through: vec![None; storages],
             device: Bytes::ZERO,
             device_profile: vec![Bytes::ZERO; ops],
@@ -149,7 +158,12 @@ impl<'a> Replay<'a> {
         }
         self.measure_device(at, op.scratch_bytes)?;
         for storage in std::mem::take(&mut self.deaths[at.index()]) {
-            self.move_to(storage, Place::Dead);
+            if self.places[storage.index()] == Place::Dropped && !self.agenda.will_restore(storage)
+            {
+                return Err(Violation::NeverRestored { storage });
+            }
+            self.dead[storage.index()] = true;
+            self.free_if_unwanted(storage);
         }
         Ok(())
     }
@@ -176,13 +190,14 @@ impl<'a> Replay<'a> {
                 let created_by = self.trace.created_by(storage);
                 return Err(Violation::Uncreated { action, created_by });
             }
-            Some(Place::Dead) => {
+            Some(Place::Freed) if kind != ActionKind::Recompute => {
                 let died_after = self.trace.dies_after(storage);
                 return Err(Violation::Dead { action, died_after });
             }
             Some(_) => {}
         }
-        if !self.trace.storages()[storage.index()].movable {
+        let described = &self.trace.storages()[storage.index()];
+        if !described.movable && !self.dead[storage.index()] {
             return Err(Violation::Unmovable { action });
         }
         if let Some(last) = self.held_through[storage.index()]
@@ -190,13 +205,18 @@ impl<'a> Replay<'a> {
         {
             return Err(Violation::Held { action, last });
         }
+        if !matches!(kind, ActionKind::Drop | ActionKind::Recompute) {
+            return Ok(());
+        }
         let created_by = self.trace.created_by(storage);
-        if matches!(kind, ActionKind::Drop | ActionKind::Recompute)
-            && !self.trace.is_rerunnable(created_by)
-        {
+        if !self.trace.is_rerunnable(created_by) {
             return Err(Violation::NotRerunnable { action, created_by });
         }
-        Ok(())
+        let started = |first| first < at || (first == at && phase == Phase::After);
+        match self.trace.recipe_ends_at(storage) {
+            Some(since) if started(since) => Err(Violation::RecipeGone { action, since }),
+            _ => Ok(()),
+        }
     }
 
     fn apply(&mut self, action: Action, at: OpIdx) -> Result<(), Violation> {
@@ -207,7 +227,7 @@ impl<'a> Replay<'a> {
             (ReleaseDevice, Place::Device) | (ReleaseHost, Place::Host) => {
                 return Err(Violation::LosesOnlyCopy { action });
             }
-            (Recompute, Place::Dropped | Place::Host) => return self.rerun(storage, at),
+            (Recompute, _) => return self.recompute(storage, at),
             (CopyH2D, Place::Host) | (CopyD2H, Place::Device) => Place::Both,
             (ReleaseDevice | Drop, Place::Both) => Place::Host,
             (ReleaseHost, Place::Both) => Place::Device,
@@ -225,9 +245,26 @@ impl<'a> Replay<'a> {
         }
     }
 
-    /// A rerun allocates all its outputs, and keeps the one asked for and any that were dropped.
-    fn rerun(&mut self, storage: StorageId, at: OpIdx) -> Result<(), Violation> {
+    fn recompute(&mut self, storage: StorageId, at: OpIdx) -> Result<(), Violation> {
         let op = &self.trace.ops()[self.trace.created_by(storage).index()];
+        if !self.places[storage.index()].on_device() {
+            self.rerun(op, storage, at)?;
+        }
+        self.agenda.advance(op);
+        for &operand in op.reads.iter().chain(&op.creates) {
+            self.free_if_unwanted(operand);
+        }
+        Ok(())
+    }
+
+    fn free_if_unwanted(&mut self, storage: StorageId) {
+        if self.dead[storage.index()] && !self.agenda.will_read(storage) {
+            self.move_to(storage, Place::Freed);
+        }
+    }
+
+    /// A rerun allocates all its outputs, and keeps the one asked for and any that exist nowhere.
+    fn rerun(&mut self, op: &Op, storage: StorageId, at: OpIdx) -> Result<(), Violation> {
         if let Some(input) = self.first_absent(&op.reads) {
             return Err(Violation::RerunInputAbsent { storage, input });
         }
@@ -235,7 +272,7 @@ impl<'a> Replay<'a> {
         self.measure_device(at, outputs + op.scratch_bytes)?;
         for &output in &op.creates {
             match self.places[output.index()] {
-                Place::Dropped => self.move_to(output, Place::Device),
+                Place::Dropped | Place::Freed => self.move_to(output, Place::Device),
                 Place::Host if output == storage => self.move_to(output, Place::Both),
                 _ => {}
             }

@@ -20,7 +20,7 @@ pub fn config(cases: u32) -> ProptestConfig {
 /// A small training step: a chain of forward ops with skip edges, then their backward ops.
 ///
 /// Storages take at most 4 KiB, and ops a millisecond, so a link of about 10⁶ bytes a second
-/// makes copies and compute compete. Every optional field of a storage occurs, as does scratch.
+/// makes copies and compute compete. Every optional field occurs.
 pub fn arb_trace() -> impl Strategy<Value = Trace> {
     vec(arb_layer(), 1..10).prop_map(|layers| assemble(&layers))
 }
@@ -33,6 +33,8 @@ struct Layer {
     saves_inputs: bool,
     gradient: Bytes,
     costs: [(f64, Bytes); 2],
+    /// `None` if the forward op may not be rerun.
+    rerun_overhead: Option<f64>,
 }
 
 #[derive(Clone, Debug)]
@@ -71,13 +73,15 @@ fn arb_layer() -> impl Strategy<Value = Layer> {
     let seconds = (0..=100u32).prop_map(|ticks| f64::from(ticks) * 1e-5);
     let costs = prop::array::uniform2((seconds, scratch));
     let (outputs, skip) = (vec(arb_output(), 1..=3), any::<Option<Index>>());
-    (outputs, skip, any::<bool>(), arb_bytes(), costs).prop_map(
-        |(outputs, skip, saves_inputs, gradient, costs)| Layer {
+    let overhead = prop::option::weighted(0.8, prop_oneof![Just(0.0), 0.0..2e-4]);
+    (outputs, skip, any::<bool>(), arb_bytes(), costs, overhead).prop_map(
+        |(outputs, skip, saves_inputs, gradient, costs, rerun_overhead)| Layer {
             outputs,
             skip,
             saves_inputs,
             gradient,
             costs,
+            rerun_overhead,
         },
     )
 }
@@ -92,6 +96,8 @@ fn assemble(layers: &[Layer]) -> Trace {
     let (mut outputs, mut ops) = (Vec::<&Output>::new(), Vec::<Op>::new());
     for layer in layers {
         let mut op = new_op("forward", layer.costs[0]);
+        op.rerunnable = layer.rerun_overhead.is_none().then_some(false);
+        op.rerun_overhead_seconds = layer.rerun_overhead.unwrap_or(0.0);
         if let Some(previous) = ops.last() {
             op.reads.push(previous.creates[0]);
             let skip = layer.skip.map(|skip| skip.index(outputs.len()));

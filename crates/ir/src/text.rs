@@ -32,6 +32,7 @@ impl FromStr for Trace {
     /// | `[s0`, `s0]` | is the first, or the last, of a hold; a hold with no end lasts one op |
     /// | `~2` | needs 2 MiB of scratch memory |
     /// | `@0.5` | takes half a second, not one |
+    /// | `*0.5`, `*no` | may be rerun, with an overhead of half a second; or may not be |
     /// | `=gelu` | has this name |
     fn from_str(text: &str) -> Result<Self, ParseError> {
         let (mut storages, mut ops) = (Vec::new(), Vec::new());
@@ -73,6 +74,11 @@ fn parse_word(word: &str, at: OpIdx, op: &mut Op, storages: &mut Vec<Storage>) -
         ("[", name) => storages.get_mut(id(name)?.index())?.held.push(one_op),
         ("~", mib) => op.scratch_bytes = size(mib)?,
         ("@", seconds) => op.seconds = seconds.parse().ok()?,
+        ("*", "no") => op.rerunnable = Some(false),
+        ("*", seconds) => {
+            op.rerunnable = Some(true);
+            op.rerun_overhead_seconds = seconds.parse().ok()?;
+        }
         ("=", name) => op.name = name.to_owned(),
         _ => match word.strip_suffix(']') {
             Some(name) => storages.get_mut(id(name)?.index())?.held.last_mut()?.last = at,

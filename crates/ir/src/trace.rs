@@ -67,6 +67,13 @@ pub struct Op {
     pub rerun_overhead_seconds: f64,
 }
 
+impl Op {
+    /// What running it again adds to the step.
+    pub fn rerun_seconds(&self) -> f64 {
+        self.seconds + self.rerun_overhead_seconds
+    }
+}
+
 /// The least memory in which a trace can run, and the op that needs it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Floor {
@@ -87,6 +94,10 @@ pub enum TraceError {
     BackwardBeyondEnd { backward_from: usize, ops: usize },
     #[error("{op} takes {seconds} seconds; give a finite time that is not negative")]
     BadSeconds { op: OpIdx, seconds: f64 },
+    #[error(
+        "{op} has a rerun overhead of {seconds} seconds; give a finite time that is not negative"
+    )]
+    BadRerunOverhead { op: OpIdx, seconds: f64 },
     #[error("{op} names {storage}, but there are only {storages} storages")]
     UnknownStorage {
         op: OpIdx,
@@ -191,7 +202,8 @@ impl Trace {
         self.lifetimes[storage.index()].0
     }
 
-    /// The last op during which a storage exists. Both of its copies are freed as that op ends.
+    /// The last op during which a storage exists. Both of its copies are freed as that op ends,
+    /// unless a rerun has yet to read it.
     pub fn dies_after(&self, storage: StorageId) -> OpIdx {
         self.lifetimes[storage.index()].1
     }
@@ -201,6 +213,12 @@ impl Trace {
         self.ops[op.index()]
             .rerunnable
             .unwrap_or(op.index() < self.backward_from)
+    }
+
+    /// The start of a storage's first hold after its creation. No rerun restores it from then on.
+    pub fn recipe_ends_at(&self, storage: StorageId) -> Option<OpIdx> {
+        let holds = self.storages[storage.index()].held.iter();
+        (holds.map(|hold| hold.first)).find(|&first| first > self.created_by(storage))
     }
 
     /// The step's time when nothing is offloaded or rerun.
@@ -291,6 +309,7 @@ fn first_and_last_accesses(
             seconds,
             reads,
             creates,
+            rerun_overhead_seconds: overhead,
             ..
         },
     ) in ops.iter().enumerate()
@@ -301,6 +320,10 @@ fn first_and_last_accesses(
                 op,
                 seconds: *seconds,
             });
+        }
+        if !(overhead.is_finite() && *overhead >= 0.0) {
+            let seconds = *overhead;
+            return Err(TraceError::BadRerunOverhead { op, seconds });
         }
         if let Some(&storage) = reads
             .iter()

@@ -36,6 +36,13 @@ pub enum Violation {
     Held { action: Action, last: OpIdx },
     #[error("{action} relies on {created_by}, which may not be rerun; offload the storage instead")]
     NotRerunnable { action: Action, created_by: OpIdx },
+    #[error(
+        "{action} comes after the hold that starts at {since}, which may change the bytes; \
+         offload the storage instead"
+    )]
+    RecipeGone { action: Action, since: OpIdx },
+    #[error("{storage} dies dropped, and no Recompute restores it; offload it instead")]
+    NeverRestored { storage: StorageId },
     #[error("{action} has no bytes to copy, because they were dropped; recompute them first")]
     CopiesDropped { action: Action },
     #[error(

@@ -149,8 +149,76 @@ fn a_rerun_allocates_all_its_outputs_and_keeps_the_dropped_ones() {
 #[test]
 fn a_rerun_needs_a_rerunnable_op_and_its_inputs() {
     assert_snapshot!(verdict("| +s0; s0", &[(1, Drop, 0)]), @"at op1 (op): Drop s0 relies on op1, which may not be rerun; offload the storage instead");
-    let actions = [(1, Drop, 1), (2, Recompute, 1)];
-    assert_snapshot!(verdict("+s0; s0 +s1 | s1", &actions), @"at op2 (op): recomputing s1 reads s0, which is not on the device; bring it back first");
+    let actions = [(1, Drop, 0), (1, Drop, 1), (2, Recompute, 1)];
+    assert_snapshot!(verdict("+s0; s0 +s1 | s0 s1", &actions), @"at op2 (op): recomputing s1 reads s0, which is not on the device; bring it back first");
+}
+
+#[test]
+fn a_dead_storage_stays_for_the_rerun_that_reads_it_and_may_then_move() {
+    let trace = "+s0:1 !s0; s0 +s1; ; | s1; ";
+    assert_snapshot!(verdict(trace, &[(1, Drop, 1), (4, Recompute, 1)]), @"
+    op   before        on device  after
+    op0                    1 MiB
+    op1                    5 MiB  Drop s1
+    op2                    1 MiB
+    op3                    1 MiB
+    op4  Recompute s1      5 MiB
+    op5                      0 B
+    host peak: 0 B
+    ");
+    let offloaded = [
+        (1, Drop, 1),
+        (1, CopyD2H, 0),
+        (1, ReleaseDevice, 0),
+        (4, CopyH2D, 0),
+        (4, Recompute, 1),
+    ];
+    assert_snapshot!(verdict(trace, &offloaded), @"
+    op   before                    on device  after
+    op0                                1 MiB
+    op1                                5 MiB  Drop s1, CopyD2H s0, ReleaseDevice s0
+    op2                                  0 B
+    op3                                  0 B
+    op4  CopyH2D s0, Recompute s1      5 MiB
+    op5                                  0 B
+    host peak: 1 MiB
+    ");
+}
+
+#[test]
+fn a_chain_revives_temporaries_and_frees_each_after_its_last_reader() {
+    let actions = [
+        (2, Drop, 3),
+        (4, Recompute, 0),
+        (4, Recompute, 2),
+        (4, Recompute, 3),
+    ];
+    assert_snapshot!(verdict("+s0:1 !s0 +s1:2; s0 +s2:8; s2 +s3; | s3; ", &actions), @"
+    op   before                                    on device  after
+    op0                                                3 MiB
+    op1                                                9 MiB
+    op2                                               12 MiB  Drop s3
+    op3                                                  0 B
+    op4  Recompute s0, Recompute s2, Recompute s3     12 MiB
+    op5                                                  0 B
+    host peak: 0 B
+    ");
+}
+
+#[test]
+fn a_drop_needs_a_recipe_and_a_rerun_to_come() {
+    assert_snapshot!(verdict("+s0; | -s0", &[(0, Drop, 0)]), @"at op2 (op): s0 dies dropped, and no Recompute restores it; offload it instead");
+    let trace = "+s0 [s0; | [s0; ; s0";
+    assert_snapshot!(verdict(trace, &[(2, Drop, 0), (4, Recompute, 0)]), @"at op2 (op): Drop s0 comes after the hold that starts at op2, which may change the bytes; offload the storage instead");
+    assert_snapshot!(verdict(trace, &[(0, Drop, 0), (2, Recompute, 0)]), @"
+    op   before        on device  after
+    op0                    4 MiB  Drop s0
+    op1                      0 B
+    op2  Recompute s0      4 MiB
+    op3                    4 MiB
+    op4                    4 MiB
+    host peak: 0 B
+    ");
 }
 
 proptest! {

@@ -1,8 +1,41 @@
-//! A step time that no plan without reruns can beat.
+//! Step times that no plan can beat.
+
+mod moment;
+
+use std::cmp::Reverse;
+use std::ops::Range;
 
 use ebbtide_ir::{Bytes, Limits, Trace};
 
-use crate::gap::find_gaps;
+use crate::workload::Workload;
+
+/// How many ops' worth of minimum cuts [`lower_bound`] may spend on looking beyond the peak.
+const WORK: usize = 60_000;
+const MAX_MOMENTS: usize = 24;
+
+/// A lower bound, in seconds, on the simulated time of any plan that the checker accepts.
+///
+/// What is alive at an op is on the device, has crossed the link, or is recomputed later. The
+/// cheapest such split is found at the ops where memory is tightest. The costs of separate passes,
+/// as in gradient accumulation, add up. `docs/planners.md` has the argument.
+pub fn lower_bound(trace: &Trace, limits: &Limits) -> f64 {
+    let moments = (WORK / trace.ops().len().max(1)).clamp(1, MAX_MOMENTS);
+    bound_from(trace, &Workload::new(trace), limits, moments)
+}
+
+/// [`lower_bound`], looking at no more than `moments` ops of each pass.
+pub(crate) fn bound_from(trace: &Trace, plain: &Workload, limits: &Limits, moments: usize) -> f64 {
+    let floors = trace.floor_profile();
+    let added_within = |span: Range<usize>| {
+        let ops = tightest(plain, &floors, limits, span.clone(), moments).into_iter();
+        ops.map(|op| moment::added_seconds(trace, plain, limits, span.clone(), op))
+            .fold(0.0, f64::max)
+    };
+    let by_pass: f64 = passes(plain, limits).into_iter().map(added_within).sum();
+    let droppable = plain.idle(|gap| trace.is_rerunnable(trace.created_by(gap.storage)));
+    let by_link = link_stall(plain, limits, &droppable);
+    trace.unmanaged_seconds() + by_pass.max(by_link)
+}
 
 /// A lower bound, in seconds, on the simulated time of any plan that only offloads.
 ///
@@ -10,29 +43,77 @@ use crate::gap::find_gaps;
 /// never needed again, it must also be loaded after the op ends. Compute hides only so much of
 /// either, and a stall before one op is distinct from a stall after that op or any later one.
 pub fn offload_bound(trace: &Trace, limits: &Limits) -> f64 {
-    let copy_seconds = |bytes: Bytes| bytes.0 as f64 / limits.link_bytes_per_second;
-    let total = trace.unmanaged_seconds();
-    let (mut elapsed, mut save_stall, mut stall) = (0.0, 0.0_f64, 0.0_f64);
-    let memory = trace.unmanaged_profile().into_iter().zip(unneeded(trace));
-    for (op, (live, unneeded)) in trace.ops().iter().zip(memory) {
-        let excess = live.saturating_sub(limits.budget);
-        save_stall = save_stall.max(copy_seconds(excess) - elapsed);
-        elapsed += op.seconds;
-        let load_stall = copy_seconds(excess.saturating_sub(unneeded)) - (total - elapsed);
-        stall = stall.max(save_stall + load_stall.max(0.0));
-    }
-    total + stall
+    trace.unmanaged_seconds() + offload_stall(&Workload::new(trace), limits)
 }
 
-/// The movable bytes at each op that are still alive, but past their last use.
-fn unneeded(trace: &Trace) -> impl Iterator<Item = Bytes> {
-    let mut changes = vec![(Bytes::ZERO, Bytes::ZERO); trace.ops().len() + 1];
-    for gap in find_gaps(trace).iter().filter(|gap| !gap.ends_in_use) {
-        changes[gap.start].0 += gap.bytes;
-        changes[gap.end].1 += gap.bytes;
+pub(crate) fn offload_stall(plain: &Workload, limits: &Limits) -> f64 {
+    link_stall(plain, limits, &vec![Bytes::ZERO; plain.op_count()])
+}
+
+/// The least time that the link adds, if the `excused` bytes at each op need not cross it.
+fn link_stall(plain: &Workload, limits: &Limits, excused: &[Bytes]) -> f64 {
+    let copy_seconds = |bytes: Bytes| bytes.0 as f64 / limits.link_bytes_per_second;
+    let total: f64 = plain.seconds.iter().sum();
+    let unneeded = plain.idle(|gap| !gap.ends_in_use);
+    let (mut elapsed, mut save_stall, mut stall) = (0.0, 0.0_f64, 0.0_f64);
+    for (op, seconds) in plain.seconds.iter().enumerate() {
+        let excess = (plain.used[op] - excused[op]).saturating_sub(limits.budget);
+        save_stall = save_stall.max(copy_seconds(excess) - elapsed);
+        elapsed += seconds;
+        let load_stall = copy_seconds(excess.saturating_sub(unneeded[op])) - (total - elapsed);
+        stall = stall.max(save_stall + load_stall.max(0.0));
     }
-    (changes.into_iter()).scan(Bytes::ZERO, |sum, (added, removed)| {
-        *sum = *sum + added - removed;
-        Some(*sum)
-    })
+    stall
+}
+
+/// Splits the step wherever next to nothing is idle between two stretches over the budget.
+fn passes(plain: &Workload, limits: &Limits) -> Vec<Range<usize>> {
+    let idle = plain.idle(|_| true);
+    let little = Bytes(idle.iter().max().map_or(0, |most| most.0 / 50));
+    let mut over = (0..plain.op_count()).filter(|&op| plain.used[op] > limits.budget);
+    let Some(mut previous) = over.next() else {
+        return Vec::new();
+    };
+    let (mut passes, mut start) = (Vec::new(), 0);
+    for op in over {
+        let valley = (previous + 1..op).min_by_key(|&op| plain.used[op]);
+        if let Some(valley) = valley.filter(|&valley| idle[valley] <= little) {
+            passes.push(start..valley + 1);
+            start = valley + 1;
+        }
+        previous = op;
+    }
+    passes.push(start..plain.op_count());
+    passes
+}
+
+/// The peak of `span`, then by turns the ops near it that pin the most and that use the most.
+fn tightest(
+    plain: &Workload,
+    floors: &[Bytes],
+    limits: &Limits,
+    span: Range<usize>,
+    count: usize,
+) -> Vec<usize> {
+    let Some(peak) = plain.peak_op(span.clone()) else {
+        return Vec::new();
+    };
+    let mut chosen = vec![peak];
+    if count > 1 {
+        let near = limits.budget.max(Bytes(plain.used[peak].0 / 4 * 3));
+        let mut fullest: Vec<_> = span.filter(|&op| plain.used[op] > near).collect();
+        fullest.sort_by_key(|&op| Reverse(plain.used[op]));
+        let mut most_pinned = fullest.clone();
+        most_pinned.sort_by_key(|&op| Reverse(floors[op]));
+        for op in most_pinned
+            .into_iter()
+            .zip(fullest)
+            .flat_map(<[_; 2]>::from)
+        {
+            if chosen.len() < count && !chosen.contains(&op) {
+                chosen.push(op);
+            }
+        }
+    }
+    chosen
 }

@@ -5,6 +5,7 @@ use std::ops::Range;
 use ebbtide_ir::{ActionKind, Bytes, OpIdx, ResidencySchedule, StorageId};
 
 use crate::gap::Gap;
+use crate::workload::Workload;
 
 /// The part of a gap that its storage spends off the device.
 #[derive(Clone, Debug)]
@@ -29,11 +30,11 @@ pub(crate) struct Save {
 
 /// Saves and loads that start between the same two ops are queued in the order given.
 pub(crate) fn to_schedule(
-    op_count: usize,
+    workload: &Workload,
     saves: &[Save],
     evictions: &[Eviction],
 ) -> ResidencySchedule {
-    let mut schedule = ResidencySchedule::empty(op_count);
+    let mut schedule = ResidencySchedule::empty(workload.op_count());
     let mut push = |op, kind, storage| schedule.push(OpIdx::new(op), kind, storage);
     // The host tier makes room before it is filled, and a release, which may wait, comes last.
     for save in saves {
@@ -49,6 +50,12 @@ pub(crate) fn to_schedule(
         if gap.ends_in_use {
             push(away.end, ActionKind::CopyH2D, gap.storage);
         }
+    }
+    for &(op, storage) in &workload.drops {
+        push(op, ActionKind::Drop, storage);
+    }
+    for &(op, storage) in &workload.reruns {
+        push(op, ActionKind::Recompute, storage);
     }
     schedule
 }

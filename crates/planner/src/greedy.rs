@@ -5,9 +5,9 @@ use std::cmp::Reverse;
 use ebbtide_ir::{Bytes, Limits, ResidencySchedule, Trace};
 
 use crate::eviction::{Eviction, to_schedule};
-use crate::gap::{Gap, find_gaps};
 use crate::occupancy::Occupancy;
 use crate::planner::require_feasible;
+use crate::workload::Workload;
 use crate::{PlanError, Planner, host};
 
 /// Evicts over the longest idle gaps first, each only if it covers an op that is still over budget.
@@ -20,18 +20,18 @@ pub struct GreedyResidencyPlanner;
 impl Planner for GreedyResidencyPlanner {
     fn build(&self, trace: &Trace, limits: &Limits) -> Result<ResidencySchedule, PlanError> {
         require_feasible(trace, limits)?;
-        let gaps = find_gaps(trace);
-        host::within_cap(trace, limits, |limits| schedule(trace, &gaps, limits))
+        let workload = Workload::new(trace);
+        host::within_cap(trace, limits, |limits| schedule(&workload, limits))
     }
 }
 
 /// `None` if the host cap is in the way.
-pub(crate) fn schedule(trace: &Trace, gaps: &[Gap], limits: &Limits) -> Option<ResidencySchedule> {
-    let mut gaps: Vec<_> = gaps.iter().collect();
+pub(crate) fn schedule(workload: &Workload, limits: &Limits) -> Option<ResidencySchedule> {
+    let mut gaps: Vec<_> = workload.gaps.iter().collect();
     gaps.sort_by_key(|gap| Reverse((gap.ops().len(), gap.bytes)));
 
-    let mut device = Occupancy::new(&trace.unmanaged_profile(), limits.budget);
-    let mut tier = host::empty_tier(trace, limits);
+    let mut device = Occupancy::new(&workload.used, limits.budget);
+    let mut tier = host::empty_tier(workload, limits);
     let mut evictions = Vec::new();
     for gap in gaps {
         let helps = device.first_full(gap.ops(), Bytes::ZERO).is_some();
@@ -44,6 +44,6 @@ pub(crate) fn schedule(trace: &Trace, gaps: &[Gap], limits: &Limits) -> Option<R
     if !device.is_within_capacity() {
         return None;
     }
-    let saves = host::place_saves(trace, limits, &evictions)?;
-    Some(to_schedule(trace.ops().len(), &saves, &evictions))
+    let saves = host::place_saves(workload, limits, &evictions)?;
+    Some(to_schedule(workload, &saves, &evictions))
 }

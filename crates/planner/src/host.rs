@@ -5,6 +5,7 @@ use ebbtide_ir::{Bytes, Limits, ResidencySchedule, Trace, check};
 use crate::PlanError;
 use crate::eviction::{Eviction, Save};
 use crate::occupancy::Occupancy;
+use crate::workload::Workload;
 
 pub(crate) fn uncapped(limits: &Limits) -> Limits {
     Limits {
@@ -13,13 +14,18 @@ pub(crate) fn uncapped(limits: &Limits) -> Limits {
     }
 }
 
-fn cap(limits: &Limits) -> Bytes {
+pub(crate) fn cap(limits: &Limits) -> Bytes {
     limits.host_cap.unwrap_or(Trace::MAX_BYTES)
 }
 
 /// The host tier with nothing in it. An op's entry is what the tier holds as that op begins.
-pub(crate) fn empty_tier(trace: &Trace, limits: &Limits) -> Occupancy {
-    Occupancy::new(&vec![Bytes::ZERO; trace.ops().len()], cap(limits))
+pub(crate) fn empty_tier(workload: &Workload, limits: &Limits) -> Occupancy {
+    // A storage has one host copy at most, so a cap that holds every gap needs no books.
+    let most = (workload.gaps.iter()).fold(0, |sum: u64, gap| sum.saturating_add(gap.bytes.0));
+    match limits.host_cap {
+        Some(cap) if cap.0 < most => Occupancy::new(&vec![Bytes::ZERO; workload.op_count()], cap),
+        _ => Occupancy::unlimited(),
+    }
 }
 
 /// The saves that `evictions` need, by deadline, or `None` if they cannot fit under the cap.
@@ -27,11 +33,11 @@ pub(crate) fn empty_tier(trace: &Trace, limits: &Limits) -> Occupancy {
 /// Each eviction first gets the briefest host copy that will do. Spare room then goes to keeping
 /// a copy for its storage's next eviction, and after that to starting saves early.
 pub(crate) fn place_saves(
-    trace: &Trace,
+    workload: &Workload,
     limits: &Limits,
     evictions: &[Eviction],
 ) -> Option<Vec<Save>> {
-    let mut tier = empty_tier(trace, limits);
+    let mut tier = empty_tier(workload, limits);
     for Eviction { gap, away } in evictions {
         tier.take(gap.host_ops(away.start), gap.bytes);
     }
@@ -83,6 +89,10 @@ pub(crate) fn within_cap(
     }
     let uncapped = uncapped(limits);
     let schedule = build(&uncapped).expect("evicting every gap reaches the floor");
-    let (cap, needed) = (cap(limits), check(trace, schedule, &uncapped)?.host_bytes());
-    Err(PlanError::HostCapTooSmall { cap, needed })
+    let plan = check(trace, schedule, &uncapped)?;
+    let (cap, needed) = (cap(limits), plan.host_bytes());
+    match needed <= cap {
+        true => Ok(plan.schedule().clone()),
+        false => Err(PlanError::HostCapTooSmall { cap, needed }),
+    }
 }

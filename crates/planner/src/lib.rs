@@ -20,21 +20,32 @@
 //! ```
 
 mod bound;
+mod cut;
 mod error;
 mod eviction;
+mod flow;
 mod gap;
 mod greedy;
 mod host;
+mod joint;
+mod lists;
 mod occupancy;
 mod overlap;
 mod planner;
+mod recompute;
+mod rerun;
 mod simulate;
+mod summary;
+mod workload;
 
-pub use bound::offload_bound;
+pub use bound::{lower_bound, offload_bound};
 pub use error::{PlanError, UnknownPlanner};
 pub use greedy::GreedyResidencyPlanner;
+pub use joint::JointPlanner;
 pub use overlap::OverlapPlanner;
 pub use planner::{
     DEFAULT_PLANNER, Planner, default_planner, plan, planner_by_name, planner_names,
 };
+pub use recompute::RecomputePlanner;
 pub use simulate::{Simulation, simulate};
+pub use summary::Summary;

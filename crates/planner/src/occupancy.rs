@@ -35,6 +35,15 @@ impl Occupancy {
         tree
     }
 
+    /// A memory that has room for anything, and so keeps no count.
+    pub fn unlimited() -> Self {
+        Self {
+            capacity: i64::MAX,
+            leaves: 0,
+            offsets: vec![0; 2],
+        }
+    }
+
     pub fn is_within_capacity(&self) -> bool {
         self.offsets[1] <= self.capacity
     }
@@ -92,7 +101,7 @@ impl Occupancy {
     }
 
     fn add(&mut self, ops: Range<usize>, change: i64) {
-        if ops.is_empty() {
+        if ops.is_empty() || self.leaves == 0 {
             return;
         }
         let (first, last) = (self.leaves + ops.start, self.leaves + ops.end - 1);

@@ -8,9 +8,9 @@ use ebbtide_ir::{Bytes, Limits, ResidencySchedule, Trace};
 use self::timing::{LoadOrder, SaveOrder};
 use self::victims::Preference;
 use crate::eviction::to_schedule;
-use crate::gap::{Gap, find_gaps};
 use crate::planner::require_feasible;
 use crate::simulate::Simulator;
+use crate::workload::Workload;
 use crate::{PlanError, Planner, greedy, host};
 
 /// Offloads by op times and the link's speed, and never reruns an op.
@@ -27,17 +27,31 @@ impl Planner for OverlapPlanner {
         if trace.unmanaged_peak() <= limits.budget {
             return Ok(ResidencySchedule::empty(trace.ops().len()));
         }
-        let gaps = find_gaps(trace);
-        host::within_cap(trace, limits, |limits| fastest(trace, &gaps, limits))
+        let (workload, simulator) = (Workload::new(trace), Simulator::new(trace));
+        host::within_cap(trace, limits, |limits| {
+            fastest(&workload, &simulator, limits)
+        })
     }
 }
 
-/// `None` if the host cap is in the way of every candidate.
-fn fastest(trace: &Trace, gaps: &[Gap], limits: &Limits) -> Option<ResidencySchedule> {
-    let simulator = Simulator::new(trace);
+/// One of the candidates of [`fastest`], for a search that has many workloads to judge.
+pub(crate) fn quickly(workload: &Workload, limits: &Limits) -> Option<ResidencySchedule> {
+    let victims = victims::choose(workload, limits, Preference::FurthestUse)?;
+    let saves = host::place_saves(workload, limits, &victims.evictions)?;
+    let saves = timing::queue_saves(workload, limits, &saves, SaveOrder::Overtaking);
+    let evictions = timing::prefetch(&victims, LoadOrder::ByUse);
+    Some(to_schedule(workload, &saves, &evictions))
+}
+
+/// `None` if no candidate keeps within both the budget and the host cap.
+pub(crate) fn fastest(
+    workload: &Workload,
+    simulator: &Simulator,
+    limits: &Limits,
+) -> Option<ResidencySchedule> {
     let mut best = None;
     let mut consider = |schedule| {
-        let cost = Cost::of(&schedule, &simulator, limits);
+        let cost = Cost::of(&schedule, simulator, limits);
         if best.as_ref().is_none_or(|(lowest, _)| cost < *lowest) {
             best = Some((cost, schedule));
         }
@@ -46,22 +60,23 @@ fn fastest(trace: &Trace, gaps: &[Gap], limits: &Limits) -> Option<ResidencySche
     let uncapped = host::uncapped(limits);
     for preference in Preference::ALL {
         // Victims that overflow the cap may still fit once they are trimmed.
-        let choose = |limits| victims::choose(trace, gaps, limits, preference);
+        let choose = |limits| victims::choose(workload, limits, preference);
         let Some(victims) = choose(limits).or_else(|| choose(&uncapped)) else {
             continue;
         };
-        let Some(saves) = host::place_saves(trace, limits, &victims.evictions) else {
+        let Some(saves) = host::place_saves(workload, limits, &victims.evictions) else {
             continue;
         };
-        let queues = SaveOrder::ALL.map(|order| timing::queue_saves(trace, limits, &saves, order));
+        let queues =
+            SaveOrder::ALL.map(|order| timing::queue_saves(workload, limits, &saves, order));
         for order in LoadOrder::ALL {
             let evictions = timing::prefetch(&victims, order);
             for saves in &queues {
-                consider(to_schedule(trace.ops().len(), saves, &evictions));
+                consider(to_schedule(workload, saves, &evictions));
             }
         }
     }
-    if let Some(schedule) = greedy::schedule(trace, gaps, limits) {
+    if let Some(schedule) = greedy::schedule(workload, limits) {
         consider(schedule);
     }
     best.map(|(_, schedule)| schedule)

@@ -4,7 +4,10 @@ use std::sync::Arc;
 
 use ebbtide_ir::{Limits, Plan, ResidencySchedule, Trace, check};
 
-use crate::{GreedyResidencyPlanner, OverlapPlanner, PlanError, UnknownPlanner};
+use crate::{
+    GreedyResidencyPlanner, JointPlanner, OverlapPlanner, PlanError, RecomputePlanner,
+    UnknownPlanner,
+};
 
 /// Decides what leaves the device, and when.
 pub trait Planner: Send + Sync {
@@ -39,9 +42,11 @@ pub const DEFAULT_PLANNER: &str = "overlap";
 
 type Constructor = fn() -> Arc<dyn Planner>;
 
-const BUILT_IN: [(&str, Constructor); 2] = [
+const BUILT_IN: [(&str, Constructor); 4] = [
     ("greedy", || Arc::new(GreedyResidencyPlanner)),
     ("overlap", || Arc::new(OverlapPlanner)),
+    ("recompute", || Arc::new(RecomputePlanner)),
+    ("joint", || Arc::new(JointPlanner)),
 ];
 
 /// The names that [`planner_by_name`] knows.

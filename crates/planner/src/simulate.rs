@@ -1,6 +1,8 @@
 //! Predicts how long a plan takes, by the rules that the executor follows.
 
-use ebbtide_ir::{Action, ActionKind, Bytes, Limits, Plan, ResidencySchedule, StorageId, Trace};
+use ebbtide_ir::{
+    Action, ActionKind, Bytes, Limits, OpIdx, Plan, ResidencySchedule, StorageId, Trace,
+};
 
 /// What a simulated step cost.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -9,6 +11,12 @@ pub struct Simulation {
     pub step_seconds: f64,
     /// The part of that which compute spent waiting for copies.
     pub stall_seconds: f64,
+    /// The part that it spent running ops again, their overheads included.
+    pub rerun_seconds: f64,
+    /// How many ops ran again.
+    pub reruns: usize,
+    /// Bytes that were dropped, for reruns to restore.
+    pub recomputed_bytes: Bytes,
     /// Bytes copied to the host tier.
     pub offloaded_bytes: Bytes,
     /// Bytes copied back.
@@ -74,8 +82,9 @@ impl<'a> Simulator<'a> {
     pub fn run(&self, schedule: &ResidencySchedule, bytes_per_second: f64) -> Simulation {
         let mut step = Step {
             trace: self.trace,
+            at: OpIdx(0),
             now: 0.0,
-            stalled: 0.0,
+            costs: Simulation::default(),
             saves: Queue::new(bytes_per_second),
             loads: Queue::new(bytes_per_second),
             copies: vec![Copies::DEVICE_ONLY; self.trace.storages().len()],
@@ -90,13 +99,14 @@ impl<'a> Simulator<'a> {
             }
             step.now += op.seconds;
             actions.after.iter().for_each(|&action| step.apply(action));
+            step.at.0 += 1;
         }
         step.wait_until(step.saves.idle_at.max(step.loads.idle_at));
         Simulation {
             step_seconds: step.now,
-            stall_seconds: step.stalled,
             offloaded_bytes: step.saves.moved,
             loaded_bytes: step.loads.moved,
+            ..step.costs
         }
     }
 }
@@ -117,8 +127,9 @@ impl Copies {
 
 struct Step<'a> {
     trace: &'a Trace,
+    at: OpIdx,
     now: f64,
-    stalled: f64,
+    costs: Simulation,
     saves: Queue,
     loads: Queue,
     copies: Vec<Copies>,
@@ -137,10 +148,15 @@ impl Step<'_> {
             }
             (ActionKind::ReleaseDevice | ActionKind::Drop, Some(loaded), saved) => {
                 copies.device = None;
+                if kind == ActionKind::Drop {
+                    let dropped = &mut self.costs.recomputed_bytes;
+                    *dropped = Bytes(dropped.0.saturating_add(bytes.0));
+                }
                 self.wait_until(loaded.max(saved.unwrap_or(0.0)));
             }
             (ActionKind::ReleaseHost, ..) => copies.host = None,
             (ActionKind::Recompute, None, _) => self.rerun(storage),
+            (ActionKind::Recompute, ..) if self.is_dead(storage) => self.rerun(storage),
             _ => {}
         }
     }
@@ -148,13 +164,22 @@ impl Step<'_> {
     fn rerun(&mut self, storage: StorageId) {
         let op = &self.trace.ops()[self.trace.created_by(storage).index()];
         self.wait_for(&op.reads);
-        self.now += op.seconds;
+        self.now += op.rerun_seconds();
+        self.costs.rerun_seconds += op.rerun_seconds();
+        self.costs.reruns += 1;
         for &output in &op.creates {
+            let was_freed = self.is_dead(output);
             let copies = &mut self.copies[output.index()];
-            if output == storage || copies.host.is_none() {
+            if was_freed {
+                *copies = Copies::DEVICE_ONLY;
+            } else if output == storage || copies.host.is_none() {
                 copies.device.get_or_insert(self.now);
             }
         }
+    }
+
+    fn is_dead(&self, storage: StorageId) -> bool {
+        self.trace.dies_after(storage) < self.at
     }
 
     fn wait_for(&mut self, storages: &[StorageId]) {
@@ -165,7 +190,7 @@ impl Step<'_> {
 
     fn wait_until(&mut self, time: f64) {
         if time > self.now {
-            self.stalled += time - self.now;
+            self.costs.stall_seconds += time - self.now;
             self.now = time;
         }
     }

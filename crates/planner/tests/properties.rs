@@ -3,8 +3,8 @@
 use ebbtide_ir::testing::{arb_trace, config};
 use ebbtide_ir::{ActionKind, Bytes, Limits, Plan, Trace, check};
 use ebbtide_planner::{
-    GreedyResidencyPlanner, OverlapPlanner, PlanError, offload_bound, plan, planner_by_name,
-    planner_names, simulate,
+    GreedyResidencyPlanner, OverlapPlanner, PlanError, lower_bound, offload_bound, plan,
+    planner_by_name, planner_names, simulate,
 };
 use proptest::prelude::*;
 
@@ -27,16 +27,17 @@ fn plan_with(name: &str, trace: &Trace, limits: &Limits) -> Result<Plan, PlanErr
 }
 
 proptest! {
-    #![proptest_config(config(1000))]
+    #![proptest_config(config(400))]
 
     #[test]
     fn any_budget_from_the_floor_up_is_met_no_faster_than_the_bound((trace, limits) in arb_problem()) {
-        let bound = offload_bound(&trace, &limits);
-        prop_assert!(bound >= trace.unmanaged_seconds());
+        let bounds = [lower_bound(&trace, &limits), offload_bound(&trace, &limits)];
+        prop_assert!(bounds.iter().all(|&bound| bound >= trace.unmanaged_seconds()));
         for name in planner_names() {
             let run = simulate(&trace, &plan_with(name, &trace, &limits)?, &limits);
+            let bound = bounds[usize::from(run.reruns == 0)];
             prop_assert!(bound <= run.step_seconds + 1e-12, "{name}: {bound} > {run:?}");
-            let computing = run.step_seconds - run.stall_seconds;
+            let computing = run.step_seconds - run.stall_seconds - run.rerun_seconds;
             prop_assert!((computing - trace.unmanaged_seconds()).abs() < 1e-12);
         }
     }

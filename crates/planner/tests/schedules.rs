@@ -191,7 +191,7 @@ fn impossible_limits_are_refused_with_a_remedy() {
         ..budget(8)
     };
     assert_snapshot!(explain(planner, CHAIN, no_link), @"the link's speed is NaN bytes a second; give a number above zero");
-    assert_snapshot!(planner_by_name("best").err().unwrap(), @r#"there is no planner named "best"; choose one of: greedy, overlap"#);
+    assert_snapshot!(planner_by_name("best").err().unwrap(), @r#"there is no planner named "best"; choose one of: greedy, overlap, recompute, joint"#);
 }
 
 #[test]

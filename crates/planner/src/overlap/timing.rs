@@ -3,11 +3,12 @@
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
-use ebbtide_ir::{Limits, Trace};
+use ebbtide_ir::Limits;
 
 use super::victims::Victims;
 use crate::eviction::{Eviction, Save};
 use crate::simulate::Queue;
+use crate::workload::Workload;
 
 /// What a load does when one that is needed sooner is still waiting for memory.
 #[derive(Clone, Copy, Debug)]
@@ -57,14 +58,14 @@ impl SaveOrder {
 
 /// Takes saves by deadline, each at its earliest start, and returns them as they are queued.
 pub(super) fn queue_saves(
-    trace: &Trace,
+    workload: &Workload,
     limits: &Limits,
     saves: &[Save],
     order: SaveOrder,
 ) -> Vec<Save> {
     let mut saves = saves.to_vec();
     if let SaveOrder::Overtaking = order {
-        saves = keep_link_busy(trace, limits, &saves);
+        saves = keep_link_busy(workload, limits, &saves);
     }
     // With the order fixed, joining the queue early is free, and helps if op times are off.
     let mut latest_start = 0;
@@ -77,21 +78,21 @@ pub(super) fn queue_saves(
 
 /// Orders saves by following the clock: whenever the link would idle, the most urgent that can
 /// start goes next.
-fn keep_link_busy(trace: &Trace, limits: &Limits, by_deadline: &[Save]) -> Vec<Save> {
+fn keep_link_busy(workload: &Workload, limits: &Limits, by_deadline: &[Save]) -> Vec<Save> {
     let mut upcoming: Vec<_> = by_deadline.iter().enumerate().collect();
     upcoming.sort_by_key(|(_, save)| Reverse(save.start));
     let mut ready = BinaryHeap::new();
     let (mut now, mut link) = (0.0_f64, Queue::new(limits.link_bytes_per_second));
-    let mut ends_due = vec![0.0_f64; trace.ops().len()];
+    let mut ends_due = vec![0.0_f64; workload.op_count()];
     let mut ordered = Vec::with_capacity(by_deadline.len());
 
-    for (index, op) in trace.ops().iter().enumerate() {
+    for (index, seconds) in workload.seconds.iter().enumerate() {
         while let Some((rank, _)) = upcoming.pop_if(|(_, save)| save.start == index) {
             ready.push(Reverse(rank));
         }
         while let Some(&Reverse(rank)) = ready.peek() {
             let save = &by_deadline[rank];
-            let op_ends = now.max(ends_due[index]) + op.seconds;
+            let op_ends = now.max(ends_due[index]) + seconds;
             if save.deadline > index && link.idle_at >= op_ends {
                 break;
             }
@@ -99,7 +100,7 @@ fn keep_link_busy(trace: &Trace, limits: &Limits, by_deadline: &[Save]) -> Vec<S
             ends_due[save.deadline] = link.push(now, save.bytes);
             ordered.push(save.clone());
         }
-        now = now.max(ends_due[index]) + op.seconds;
+        now = now.max(ends_due[index]) + seconds;
     }
     ordered
 }

@@ -3,12 +3,13 @@
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
-use ebbtide_ir::{Bytes, Limits, Trace};
+use ebbtide_ir::{Bytes, Limits};
 
 use crate::eviction::Eviction;
 use crate::gap::Gap;
 use crate::host;
 use crate::occupancy::Occupancy;
+use crate::workload::Workload;
 
 /// Which idle storage goes when an op is over budget.
 #[derive(Clone, Copy, Debug)]
@@ -54,16 +55,16 @@ pub(super) struct Victims<'a> {
 
 /// Walks the step and evicts whenever an op is over budget. `None` if the host cap is in the way.
 pub(super) fn choose<'a>(
-    trace: &Trace,
-    gaps: &'a [Gap],
+    workload: &'a Workload,
     limits: &Limits,
     preference: Preference,
 ) -> Option<Victims<'a>> {
+    let gaps = &workload.gaps;
     let mut upcoming: Vec<_> = gaps.iter().enumerate().collect();
     upcoming.sort_by_key(|(_, gap)| Reverse(gap.start));
     let mut idle = BinaryHeap::new();
-    let mut tier = host::empty_tier(trace, limits);
-    let mut used = trace.unmanaged_profile();
+    let mut tier = host::empty_tier(workload, limits);
+    let mut used = workload.used.clone();
     let (mut absent, mut returning) = (Bytes::ZERO, vec![Bytes::ZERO; used.len() + 1]);
     let mut evictions = Vec::new();
 

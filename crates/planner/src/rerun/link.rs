@@ -1,0 +1,75 @@
+//! A quick estimate of what the link can do for a workload, as if bytes moved one at a time.
+
+use ebbtide_ir::{Bytes, Limits};
+
+use crate::host;
+use crate::workload::Workload;
+
+pub(super) struct LinkEstimate {
+    /// By how much each op is over the budget once the link has done all that it can for free.
+    pub shortfall: Vec<Bytes>,
+    /// Bytes that compute must wait for, on their way out and on their way back.
+    pub late_saves: f64,
+    pub late_loads: f64,
+    /// The most by which an op is over the budget when all that can be offloaded is.
+    pub overflow: Bytes,
+}
+
+impl LinkEstimate {
+    pub fn new(workload: &Workload, limits: &Limits, bytes_per_second: f64) -> Self {
+        let mut estimate = Self {
+            shortfall: Vec::with_capacity(workload.op_count()),
+            late_saves: 0.0,
+            late_loads: 0.0,
+            overflow: Bytes::ZERO,
+        };
+        let (idle, cap) = (workload.idle(|_| true), host::cap(limits));
+        let excess = |op: usize| workload.used[op].saturating_sub(limits.budget);
+        // Signed integers convert faster, and every size fits.
+        let float = |bytes: Bytes| bytes.0 as i64 as f64;
+
+        let mut saved = Sweep::default();
+        for (op, &idle) in idle.iter().enumerate() {
+            let movable = idle.min(cap);
+            estimate.overflow = estimate.overflow.max(excess(op).saturating_sub(movable));
+            let carried = bytes_per_second * workload.seconds[op];
+            let missing = saved.pass(float(excess(op)), float(movable), carried);
+            estimate.shortfall.push(missing);
+        }
+        estimate.late_saves = saved.late;
+
+        // What is never used again is never loaded.
+        let unneeded = workload.idle(|gap| !gap.ends_in_use);
+        let mut loaded = Sweep::default();
+        for (op, &idle) in idle.iter().enumerate().rev() {
+            let carried = bytes_per_second * workload.seconds[op];
+            let returning = excess(op).saturating_sub(unneeded[op]);
+            let missing = loaded.pass(float(returning), float(idle.min(cap)), carried);
+            estimate.shortfall[op] = estimate.shortfall[op].max(missing);
+        }
+        estimate.late_loads = loaded.late;
+        estimate
+    }
+}
+
+/// One direction of the link, followed away from the end of the step at which the host is empty.
+#[derive(Default)]
+struct Sweep {
+    /// What can be on the host if compute never waits.
+    free: f64,
+    /// The same, if it waits wherever it must.
+    forced: f64,
+    late: f64,
+}
+
+impl Sweep {
+    /// Passes an op, and returns how much of its excess cannot be away for free.
+    fn pass(&mut self, excess: f64, movable: f64, carried: f64) -> Bytes {
+        let least = |a: f64, b: f64| if a < b { a } else { b };
+        let (free, forced) = (least(self.free, movable), least(self.forced, movable));
+        let late = least(excess, movable) - least(excess, forced);
+        self.late += late;
+        (self.free, self.forced) = (free + carried, forced + late + carried);
+        Bytes((excess - free) as u64)
+    }
+}

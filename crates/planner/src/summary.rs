@@ -1,0 +1,44 @@
+//! The figures by which a plan is judged.
+
+use ebbtide_ir::{Bytes, Limits, Plan, Trace};
+
+use crate::{Simulation, lower_bound, simulate};
+
+/// What a plan costs, beside the least that any plan could. All times are simulated.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Summary {
+    /// The planned step.
+    pub simulation: Simulation,
+    /// The step's time when nothing is offloaded or rerun.
+    pub unmanaged_seconds: f64,
+    /// See [`lower_bound`].
+    pub bound_seconds: f64,
+    /// The most on the device when nothing is offloaded or rerun.
+    pub unmanaged_peak_bytes: Bytes,
+    /// The smallest budget that any plan can meet.
+    pub floor_bytes: Bytes,
+    /// The most that the plan has on the device.
+    pub peak_bytes: Bytes,
+    /// The most that the plan has in the host tier.
+    pub host_bytes: Bytes,
+}
+
+impl Summary {
+    /// Simulates a plan that was checked against `trace` and `limits`, and finds their bound.
+    pub fn new(trace: &Trace, plan: &Plan, limits: &Limits) -> Self {
+        Self {
+            simulation: simulate(trace, plan, limits),
+            unmanaged_seconds: trace.unmanaged_seconds(),
+            bound_seconds: lower_bound(trace, limits),
+            unmanaged_peak_bytes: trace.unmanaged_peak(),
+            floor_bytes: trace.floor().map_or(Bytes::ZERO, |floor| floor.bytes),
+            peak_bytes: plan.peak_bytes(),
+            host_bytes: plan.host_bytes(),
+        }
+    }
+
+    /// The most that a better plan could save.
+    pub fn gap_seconds(&self) -> f64 {
+        (self.simulation.step_seconds - self.bound_seconds).max(0.0)
+    }
+}
