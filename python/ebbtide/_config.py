@@ -7,7 +7,7 @@ import os
 import re
 import weakref
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING, Literal, NoReturn
 
 from . import _native
 from ._planning import Planner, run_planner
@@ -30,8 +30,9 @@ class OffloadConfig:
             reserves nothing, and is for the whole host: each of ``LOCAL_WORLD_SIZE``
             ranks gets an equal share of it, or of the memory or disk space that is
             free at its first step, if that is less.
-        planner: ``"overlap"`` (the default), ``"greedy"``, or any object with
-            ``build(trace, limits)``, whose schedule is checked before it runs.
+        planner: ``"joint"`` (the default), ``"recompute"``, ``"overlap"``,
+            ``"greedy"``, or any object with ``build(trace, limits)``, whose schedule
+            is checked before it runs.
         spill_dir: Where CPU training spills. The default is the temporary folder, if
             that is on a disk.
         strict: Raise on an unreachable budget, a failed offload or a step that departs
@@ -39,6 +40,10 @@ class OffloadConfig:
         min_storage_bytes: Smaller storages never move.
         device: The device whose memory is budgeted. The default is the GPU on which
             torch has allocated most when the first step starts, or else the CPU.
+        verify_reruns: How much of each recomputed tensor is compared with what was
+            dropped: ``"all"``, or a ``"sample"`` of one cache line in sixteen, which
+            can miss a change to a few elements. The default is ``"sample"`` on a GPU,
+            and ``"all"`` on the CPU or under ``strict``.
     """
 
     max_resident_activation_mb: float | None = None
@@ -48,6 +53,7 @@ class OffloadConfig:
     strict: bool = False
     min_storage_bytes: int = 65536
     device: str | torch.device | None = None
+    verify_reruns: Literal["all", "sample"] | None = None
 
     def __post_init__(self) -> None:
         to_native(self)
@@ -71,6 +77,7 @@ def to_native(config: OffloadConfig) -> _native.Config:
             "strict": config.strict,
             "min_storage_bytes": _min_storage_bytes(config.min_storage_bytes),
             "device": _device_index(config.device),
+            "samples_reruns": _samples_reruns(config.verify_reruns),
         }
     )
 
@@ -110,6 +117,15 @@ def _planner(config: OffloadConfig) -> object:
     # session would keep it for ever. The session keeps the config alive instead.
     owner = weakref.proxy(config)
     return lambda trace, limits: run_planner(owner.planner, trace, limits)
+
+
+def _samples_reruns(value: object) -> bool | None:
+    if value is None:
+        return None
+    if not isinstance(value, str) or value not in ("all", "sample"):
+        error = ValueError if isinstance(value, str) else TypeError
+        _refuse("verify_reruns", value, "'all' or 'sample'", error)
+    return value == "sample"
 
 
 def _folder(value: object) -> str | None:

@@ -40,6 +40,8 @@ class Stats:
         unmanaged_peak_bytes: What that would have been with no session.
         floor_bytes: The lowest budget that the latest traced step can keep.
         stall_seconds: The time that compute waited for copies.
+        predicted_seconds: How long the plan that the step followed said it would take,
+            or zero if it followed none.
         replayed: Whether the step followed a plan to its end.
         replans: How many plans have followed the first, for a new kind of step or as
             a correction.
@@ -54,6 +56,7 @@ class Stats:
     unmanaged_peak_bytes: int
     floor_bytes: int
     stall_seconds: float
+    predicted_seconds: float
     replayed: bool
     replans: int
     unmovable_bytes: dict[str, int]

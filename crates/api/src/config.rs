@@ -4,7 +4,7 @@ use std::fmt;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use ebbtide_executor::EngineConfig;
+use ebbtide_executor::{EngineConfig, Verify};
 use ebbtide_ir::Bytes;
 use ebbtide_planner::{DEFAULT_PLANNER, Planner, planner_by_name};
 use ebbtide_tier_disk::SpillFolder;
@@ -23,6 +23,7 @@ pub struct OffloadConfig {
     strict: bool,
     min_storage_bytes: u64,
     device: Option<DeviceId>,
+    verify_reruns: Option<Verify>,
 }
 
 #[derive(Clone)]
@@ -47,6 +48,7 @@ pub(crate) struct Settings {
     pub(crate) spill_folder: Option<SpillFolder>,
     pub(crate) min_storage: Bytes,
     pub(crate) device: Option<DeviceId>,
+    pub(crate) verify_reruns: Option<Verify>,
 }
 
 impl Default for OffloadConfig {
@@ -59,6 +61,7 @@ impl Default for OffloadConfig {
             strict: false,
             min_storage_bytes: 65536,
             device: None,
+            verify_reruns: None,
         }
     }
 }
@@ -97,7 +100,7 @@ impl OffloadConfig {
         }
     }
 
-    /// A built-in planner: `"overlap"`, the default, or `"greedy"`.
+    /// A built-in planner: `"joint"`, the default, `"recompute"`, `"overlap"` or `"greedy"`.
     pub fn planner_name(self, name: impl Into<String>) -> Self {
         Self {
             planner: PlannerChoice::Named(name.into()),
@@ -135,6 +138,15 @@ impl OffloadConfig {
         }
     }
 
+    /// How much of each rerun is compared with what was dropped. The default is a sample on a GPU,
+    /// and all of it on the CPU or under `strict`.
+    pub fn verify_reruns(self, verify: Verify) -> Self {
+        Self {
+            verify_reruns: Some(verify),
+            ..self
+        }
+    }
+
     /// Checks the values that have been set, as making a session would.
     pub fn validate(&self) -> Result<(), Error> {
         let with_any_budget = self
@@ -167,6 +179,7 @@ impl OffloadConfig {
                 .transpose()?,
             min_storage: Bytes(self.min_storage_bytes),
             device: self.device,
+            verify_reruns: self.verify_reruns,
         })
     }
 }

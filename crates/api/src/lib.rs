@@ -36,7 +36,9 @@ mod session;
 
 pub use active::skip_offload;
 pub use config::OffloadConfig;
-pub use ebbtide_executor::{Departure, ExecutorError, Mode, Stats, UnmovableBytes, Warning};
+pub use ebbtide_executor::{
+    Departure, ExecutorError, Mode, Stats, UnmovableBytes, Verify, Warning,
+};
 pub use ebbtide_ir as ir;
 pub use ebbtide_libtorch::DeviceId;
 pub use ebbtide_planner as planner;

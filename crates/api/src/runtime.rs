@@ -3,8 +3,8 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use ebbtide_executor::{Engine, ExecutorError, Watch};
-use ebbtide_ir::{Bytes, Event};
+use ebbtide_executor::{Engine, ExecutorError, Verify, Watch};
+use ebbtide_ir::Event;
 use ebbtide_libtorch::{EventSink, Observation, RamLease, Shim, TorchDevice};
 use ebbtide_residency::Tier;
 use ebbtide_tier_cuda::{CudaTier, spare_memory};
@@ -20,7 +20,7 @@ pub(crate) struct Runtime {
     pub(crate) engine: Arc<Engine>,
     shim: Shim,
     device: Arc<TorchDevice>,
-    min_storage: Bytes,
+    sink: Arc<Sink>,
     ranks: LocalRanks,
     /// A step has had saves that are seen only while ops are watched.
     needs_ops: AtomicBool,
@@ -51,6 +51,12 @@ impl Runtime {
     pub(crate) fn new(shim: Shim, settings: &Settings) -> Result<Self, Error> {
         let id = settings.device.map_or_else(|| shim.busiest_device(), Ok)?;
         let (ranks, mut config) = (settings.ranks, settings.engine.clone());
+        // On a GPU, reading every dropped byte twice more would cost much of what reruns gain.
+        let is_sampling_enough = id != DeviceId::Cpu && !config.strict;
+        config.verify_reruns = settings.verify_reruns.unwrap_or(match is_sampling_enough {
+            true => Verify::Sample,
+            false => Verify::All,
+        });
         let (tier, caveat, ram): (Arc<dyn Tier>, _, _) = if let DeviceId::Cuda(index) = id {
             config.host_cap = ranks.share(config.host_cap, spare_memory);
             (Arc::new(CudaTier::new(index)?), None, None)
@@ -74,12 +80,13 @@ impl Runtime {
         )]
         // SAFETY: only this engine gets the device, with the tier for its memory, and `begin_step`
         // feeds the engine with the events that are observed for the device.
-        let device = Arc::new(unsafe { TorchDevice::new(shim, id) }?);
+        let device = Arc::new(unsafe { TorchDevice::new(shim, id, settings.min_storage) }?);
+        let engine = Arc::new(Engine::new(device.clone(), tier, config));
         Ok(Self {
-            engine: Arc::new(Engine::new(device.clone(), tier, config)),
+            sink: Arc::new(Sink(Arc::clone(&engine))),
+            engine,
             shim,
             device,
-            min_storage: settings.min_storage,
             ranks,
             needs_ops: AtomicBool::new(false),
             caveat: Mutex::new(caveat),
@@ -90,10 +97,9 @@ impl Runtime {
     pub(crate) fn begin_step(&self) -> Result<RunningStep, Error> {
         let step = self.engine.enter()?;
         let watch_ops = step.watch() == Watch::Ops || self.needs_ops.load(Relaxed);
-        let sink = Arc::new(Sink(Arc::clone(&self.engine)));
         let observation = self
             .shim
-            .observe(&self.device, sink, self.min_storage, watch_ops)?;
+            .observe(&self.device, self.sink.clone(), watch_ops)?;
         Ok(RunningStep { observation, step })
     }
 

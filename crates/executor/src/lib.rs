@@ -45,12 +45,14 @@
 mod engine;
 mod error;
 mod pager;
+mod recipes;
 mod replay;
 mod warmup;
 
 pub use engine::{Engine, EngineConfig, Mode, Stats, Step, UnmovableBytes, Warning, Watch};
 pub use error::{Departure, ExecutorError};
 pub use pager::{Measurements, Pager};
+pub use recipes::Verify;
 pub use replay::ReplayExecutor;
 pub use warmup::WarmupExecutor;
 

@@ -3,10 +3,13 @@
 use std::sync::Arc;
 
 use ebbtide_ir::{Event, Guide, OpIdx, Trace};
-use ebbtide_tracker::TraceRecorder;
+use ebbtide_tracker::{RerunCosts, TraceRecorder};
 use parking_lot::Mutex;
 
 use crate::{Executor, ExecutorError, Measurements, Pager};
+
+/// Capturing an op, and the bookkeeping around its rerun, as measured with libtorch on tiny tensors.
+const CAPTURE_SECONDS: f64 = 10e-6;
 
 /// Records a step's trace and guide, and holds the budget by evicting on demand.
 pub struct WarmupExecutor {
@@ -36,6 +39,11 @@ impl WarmupExecutor {
         let mut recorder = std::mem::take(&mut *self.recorder.lock());
         recorder.record_memory(measurements.last_op_peak);
         let seconds = measurements.op_seconds(recorder.op_count());
+        recorder.record_rerun_costs(RerunCosts {
+            seconds_per_op: CAPTURE_SECONDS,
+            // One checksum as it is dropped, and one after its rerun.
+            seconds_per_saved_byte: 2.0 * measurements.checksum_seconds_per_byte(),
+        });
         recorder.finish(&seconds)
     }
 }

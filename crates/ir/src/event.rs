@@ -7,7 +7,7 @@ use crate::Bytes;
 pub struct StorageKey(pub usize);
 
 /// A storage as the framework sees it now.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct StorageRef {
     /// Which storage.
     pub key: StorageKey,
@@ -29,6 +29,15 @@ pub enum Obstacle {
     NotDense,
 }
 
+/// An op that gives the same bytes whenever it is run on the same inputs, and does nothing else.
+#[derive(Clone, Copy, Debug)]
+pub struct Repeatable<'a> {
+    /// The storages whose bytes it reads, in the order that its recipe takes them.
+    pub inputs: &'a [StorageRef],
+    /// The storage that it writes in place and returns: among `inputs`, unless it replaces all of it.
+    pub target: Option<StorageRef>,
+}
+
 /// One fact about a running step.
 ///
 /// Only saved storages ever move, so `Used`, `Written` and `Died` matter for those alone.
@@ -42,6 +51,12 @@ pub enum Event<'a> {
         /// The storages that it reads on the managed device.
         inputs: &'a [StorageRef],
     },
+    /// The op that has just begun may be run again.
+    Repeatable(Repeatable<'a>),
+    /// A storage of any kind is about to change in place. For an op, it follows `Repeatable`.
+    ///
+    /// Only a framework that sends `Repeatable` needs to send this.
+    Overwriting(StorageRef),
     /// The op that last began has been issued.
     OpEnd {
         /// One entry per result: `None` for one with no storage on the managed device.
@@ -67,4 +82,6 @@ pub enum Event<'a> {
     Written(StorageKey),
     /// Nothing will use a saved storage again. The framework frees it after this event.
     Died(StorageKey),
+    /// A backward pass is about to return: the last chance to say that a rerun went wrong.
+    BackwardEnded,
 }

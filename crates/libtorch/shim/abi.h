@@ -9,7 +9,7 @@
 
 namespace ebbtide::abi {
 
-constexpr uint32_t kAbiVersion = 1;
+constexpr uint32_t kAbiVersion = 2;
 using Error = const char*;
 
 // A CUDA device's index, or this.
@@ -41,12 +41,17 @@ struct Callbacks {
   bool (*arena_free)(void* block);
   Error (*allocating)(const void* listener, uint64_t bytes);
   Error (*op_begin)(const void* listener, const char* name, const Storage* inputs, size_t count);
+  bool (*is_audited)(const char* name, const char* overload);
+  Error (*repeatable)(const void* listener, const Storage* inputs, size_t count, Storage target);
+  // It goes to everyone who has the barrier up too, and `listener` may be null.
+  Error (*overwriting)(const void* listener, Storage storage);
   Error (*op_end)(const void* listener, const Storage* outputs, size_t count);
   Error (*gradient_kept)(const void* listener, Storage gradient);
   Error (*saved)(const void* listener, Storage storage, uint64_t left_out);
   Error (*unmovable)(const void* listener, Storage storage, Obstacle obstacle);
   Error (*used)(const void* listener, void* key, uint64_t left_out);
   Error (*save_dropped)(const void* listener, void* key);
+  Error (*backward_ended)(const void* listener);
   void (*drop_listener)(const void* listener);
 };
 
@@ -62,10 +67,28 @@ struct Table {
   Error (*busiest_device)(int32_t* device);
   Error (*device_usage)(int32_t device, DeviceUsage* usage);
   Error (*current_stream)(int32_t device, Stream* stream);
-  bool (*is_unreachable)(void* key, uint64_t bytes, uint32_t saves);
+  bool (*is_unreachable)(void* key, uint64_t bytes, uint32_t strong, uint32_t weak);
   void* (*address)(void* key);
   Error (*allocate)(void* key, int64_t stream);
   Error (*free)(void* key, int64_t stream);
+  const void* (*address_if_whole)(Storage storage);
+  Error (*set_barrier)(bool is_up);
+  // It leaves `recipe` alone unless this thread is in `repeatable`.
+  Error (*capture)(void** recipe);
+  // `result_count` is the room in `results`, and then the number used. Each result is pinned.
+  Error (*run_recipe)(const void* recipe, int64_t stream, const Storage* inputs, size_t count,
+                      Storage* results, size_t* result_count);
+  void (*drop_recipe)(void* recipe);
+  void (*pin)(void* key);
+  void (*unpin)(void* key);
+  void (*reserve)(void* key);
+  void (*unreserve)(void* key);
+  Error (*duplicate)(Storage original, int64_t stream, void** pinned_copy);
+  void (*transplant)(void* from, void* to);
+  // `only_line` chooses one cache line in sixteen, or is negative for all.
+  Error (*fingerprint)(Storage storage, int64_t stream, int32_t only_line, void** made);
+  Error (*compare_fingerprints)(void* const* pairs, size_t count, int64_t stream, bool* same);
+  void (*drop_fingerprint)(void* made);
 };
 
 }  // namespace ebbtide::abi

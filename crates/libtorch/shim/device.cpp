@@ -46,8 +46,8 @@ abi::Error current_stream(int32_t device, abi::Stream* stream) {
   });
 }
 
-// Whether `saves` aliases are all that can reach the storage, and its memory is its allocator's.
-bool is_unreachable(void* key, uint64_t bytes, uint32_t saves) {
+// Whether our own references are all that can reach the storage, and its memory is its allocator's.
+bool is_unreachable(void* key, uint64_t bytes, uint32_t strong, uint32_t weak) {
   c10::StorageImpl& storage = storage_at(key);
   // A storage's Python object outlives the program's last reference to it, and holds a count.
   // It is read on both sides of that count, in case another thread trades one for the other.
@@ -57,7 +57,8 @@ bool is_unreachable(void* key, uint64_t bytes, uint32_t saves) {
   bool had_idle_object = has_idle_object();
   auto borrowed = c10::intrusive_ptr<c10::StorageImpl>::reclaim(&storage);
   // The weak count is one while there is no weak reference.
-  bool is_ours = borrowed.use_count() == saves + had_idle_object && borrowed.weak_use_count() == 1;
+  bool is_ours =
+      borrowed.use_count() == strong + had_idle_object && borrowed.weak_use_count() == 1 + weak;
   borrowed.release();
   if (!is_ours || had_idle_object != has_idle_object()) return false;
   const c10::DataPtr& memory = storage._mutable_data_ptr_no_checks();
@@ -66,6 +67,10 @@ bool is_unreachable(void* key, uint64_t bytes, uint32_t saves) {
 }
 
 void* address(void* key) { return storage_at(key)._mutable_data_ptr_no_checks().get(); }
+
+const void* address_if_whole(abi::Storage storage) {
+  return storage_at(storage.key).nbytes() == storage.bytes ? address(storage.key) : nullptr;
+}
 
 abi::Error allocate_storage(void* key, int64_t stream) {
   return guarded([&] {

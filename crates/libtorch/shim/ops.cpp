@@ -1,65 +1,25 @@
 // Reports ops and new gradients, through RecordFunction.
-#include <ATen/core/dispatch/Dispatcher.h>
 #include <c10/core/impl/TorchDispatchModeTLS.h>
-#include <c10/util/SmallVector.h>
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
-
-#include <unordered_map>
 
 #include "shim.h"
 
 namespace ebbtide {
 namespace {
 
-using Storages = c10::SmallVector<abi::Storage, 8>;
-
-struct Operator {
-  // Made of other ops, which are reported in its place.
-  bool is_composite;
-  bool has_autocast;
-  bool is_view;
-};
-
 // The outermost range on this thread whose insides are not reported.
 struct Opaque {
   const at::RecordFunction* call = nullptr;
   bool is_op = false;
   bool is_reported = false;
+  // Its schema tells of all its writes, which a custom operator's may not.
+  bool is_aten = false;
   // The leaf that this range gives its first gradient.
   const at::Tensor* leaf = nullptr;
 };
 thread_local Opaque opaque;
-
-const Operator* find_operator(const at::RecordFunction& call) {
-  // An operator's name lives in its schema, so the address stands for the operator.
-  static thread_local std::unordered_map<const char*, Operator> known;
-  if (auto found = known.find(call.name()); found != known.end()) return &found->second;
-  std::optional<c10::OperatorName> name = call.operator_name();
-  auto handle = name ? c10::Dispatcher::singleton().findSchema(*name) : std::nullopt;
-  if (!handle) return nullptr;
-  const auto& results = handle->schema().returns();
-  auto is_alias = [](const c10::Argument& result) {
-    return result.alias_info() && !result.alias_info()->isWrite();
-  };
-  return &(known[call.name()] = {
-               handle->hasKernelForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd),
-               handle->hasKernelForDispatchKey(c10::DispatchKey::AutocastCPU) ||
-                   handle->hasKernelForDispatchKey(c10::DispatchKey::AutocastCUDA),
-               !results.empty() && std::ranges::all_of(results, is_alias),
-           });
-}
-
-void for_each_tensor(const auto& values, auto&& visit) {
-  for (const c10::IValue& value : values) {
-    if (value.isTensor()) {
-      visit(value.toTensor());
-    } else if (value.isList()) {
-      for (const c10::IValue& item : value.toListRef()) {
-        if (item.isTensor()) visit(item.toTensor());
-      }
-    }
-  }
-}
+// The outermost custom function that is running: it may write what its ops make, unseen.
+thread_local const at::RecordFunction* custom_function = nullptr;
 
 // Autocast makes its casts and then calls the op again, with itself turned off.
 bool is_autocast_on(c10::Device device) {
@@ -68,11 +28,12 @@ bool is_autocast_on(c10::Device device) {
 }
 
 void begin_operator(Step& step, const at::RecordFunction& call, const Operator& op) {
-  if (op.is_composite || (op.has_autocast && is_autocast_on(step.device))) return;
+  bool is_composite = step.device.is_cpu() ? op.is_composite_on_cpu : op.is_composite_on_cuda;
+  if (is_composite || (op.has_autocast && is_autocast_on(step.device))) return;
   // A mode or a subclass redispatches to plain calls, and those are reported.
   if (c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::Python)) return;
   if (op.is_view) {
-    opaque = {.call = &call, .is_op = true};
+    opaque = {.call = &call, .is_op = true, .is_aten = op.is_aten};
     return;
   }
   Storages inputs;
@@ -83,8 +44,9 @@ void begin_operator(Step& step, const at::RecordFunction& call, const Operator& 
     if (auto storage = storage_on(step.device, tensor); storage.key) inputs.push_back(storage);
   });
   if (has_subclass || (has_tensors && inputs.empty())) return;
-  opaque = {.call = &call, .is_op = true, .is_reported = true};
+  opaque = {.call = &call, .is_op = true, .is_reported = true, .is_aten = op.is_aten};
   step.latch(rust->op_begin(step.listener, call.name(), inputs.data(), inputs.size()));
+  if (!custom_function) offer_recipe(step, call, op);
 }
 
 // Which ops accumulate a gradient depends on whether there is one yet, so none is reported.
@@ -116,33 +78,42 @@ void end_opaque(Step& step, const at::RecordFunction& call, Opaque range) {
   }
 }
 
-// RecordFunction swallows exceptions, so errors here are latched.
-std::unique_ptr<at::ObserverContext> on_begin(const at::RecordFunction& call) {
-  if (opaque.is_op) return nullptr;
-  std::shared_ptr<Step> step = Step::current();
-  if (!step) return nullptr;
+void begin_range(const std::shared_ptr<Step>& step, const at::RecordFunction& call,
+                 const Operator* op) {
   if (opaque.call || is_skipping()) {
     // A GPU announces no allocation, so its allocator is read at each op that is not reported.
     if (!step->device.is_cpu()) step->latch(rust->allocating(step->listener, 0));
-    return nullptr;
+    return;
   }
+  if (step->has_python_saves && !c10::impl::TorchDispatchModeTLS::any_modes_set()) {
+    adopt_python_saves(step, call);
+  }
+  if (op) {
+    begin_operator(*step, call, *op);
+  } else if (std::string_view(call.name()).starts_with("autograd::engine::evaluate_function")) {
+    begin_node(*step, call);
+  } else if (is_function_call(call)) {
+    if (!custom_function) custom_function = &call;
+    if (may_hook_python_function(call)) hookable_function = &call;
+  }
+}
+
+// RecordFunction swallows exceptions, so errors here are latched.
+std::unique_ptr<at::ObserverContext> on_begin(const at::RecordFunction& call) {
+  if (opaque.is_aten || is_rerunning) return nullptr;
+  std::shared_ptr<Step> step = Step::current();
+  if (!step) return nullptr;
   step->latch(guarded([&] {
-    if (step->has_python_saves && !c10::impl::TorchDispatchModeTLS::any_modes_set()) {
-      adopt_python_saves(step, call);
-    }
-    if (const Operator* op = find_operator(call)) {
-      begin_operator(*step, call, *op);
-    } else if (std::string_view(call.name()).starts_with("autograd::engine::evaluate_function")) {
-      begin_node(*step, call);
-    } else if (may_hook_python_function(call)) {
-      hookable_function = &call;
-    }
+    const Operator* op = find_operator(call);
+    if (!opaque.is_op) begin_range(step, call, op);
+    announce_writes(step.get(), call, op);
   }));
   return nullptr;
 }
 
 void on_end(const at::RecordFunction& call, at::ObserverContext*) {
   if (&call == hookable_function) hookable_function = nullptr;
+  if (&call == custom_function) custom_function = nullptr;
   if (&call != opaque.call) return;
   Opaque range = std::exchange(opaque, {});
   if (std::shared_ptr<Step> step = Step::current()) {

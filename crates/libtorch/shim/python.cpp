@@ -19,7 +19,7 @@ extern "C" int PyGILState_Check();
 namespace ebbtide {
 
 // Torch's own ops release the GIL before they run.
-bool is_python_function_saving() {
+bool holds_the_gil() {
 #ifdef EBBTIDE_PYTHON
   return PyGILState_Check();
 #else
@@ -99,6 +99,12 @@ bool has_weak_references(PyObject* object) {
   return offset != 0 && *reinterpret_cast<PyObject**>(reinterpret_cast<char*>(object) + offset);
 }
 
+// Frozen ones too. The object lives as long as the tensor, and reading its type needs no GIL.
+bool is_module_weight(const at::TensorBase& tensor) {
+  PyObject* object = tensor.unsafeGetTensorImpl()->pyobj_slot()->load_pyobj();
+  return object && std::string_view(Py_TYPE(object)->tp_name) == "Parameter";
+}
+
 // No op consumes the result of the Function through which checkpointing saves its inputs, so it
 // cannot be adopted. It saves nothing else, so its inputs tell whether hooks are safe.
 bool may_hook_python_function(const at::RecordFunction& call) {
@@ -138,6 +144,7 @@ void adopt_python_saves(const std::shared_ptr<Step>& step, const at::RecordFunct
 void forget_python_saves() { std::exchange(waiting, {}); }
 #else
 bool has_weak_references(PyObject*) { return false; }
+bool is_module_weight(const at::TensorBase&) { return false; }
 bool may_hook_python_function(const at::RecordFunction&) { return false; }
 void adopt_python_saves(const std::shared_ptr<Step>&, const at::RecordFunction&) {}
 void forget_python_saves() {}

@@ -2,6 +2,7 @@
 #include <ATen/SequenceNumber.h>
 #include <c10/core/impl/TorchDispatchModeTLS.h>
 #include <torch/csrc/autograd/engine.h>
+#include <torch/csrc/autograd/graph_task.h>
 
 #include "shim.h"
 
@@ -23,6 +24,14 @@ bool is_same_view(const c10::TensorImpl& a, const c10::TensorImpl& b) {
   return a.unsafe_storage().is_alias_of(b.unsafe_storage()) && a.dtype() == b.dtype() &&
          a.storage_offset() == b.storage_offset() && a.sizes() == b.sizes() &&
          a.strides() == b.strides();
+}
+
+// Torch's own formulas write through the dispatcher alone, if at all.
+bool is_custom_code_unpacking() {
+  auto node = torch::autograd::get_current_node();
+  if (!node || holds_the_gil()) return true;
+  auto& custom = *node;
+  return std::string_view(typeid(custom).name()).find("generated") == std::string_view::npos;
 }
 
 class Save final : public SavedVariableHooks {
@@ -99,7 +108,21 @@ class Save final : public SavedVariableHooks {
     abi::Error error = rust->used(step_->listener, key_, step_->saves_left_out.exchange(0));
     TORCH_CHECK_WITH(OutOfMemoryError, !(error && reload_ran_out_of_memory), error);
     raise_if(error);
+    if (is_custom_code_unpacking()) {
+      raise_if(rust->overwriting(step_->listener, storage_on(step_->device, alias)));
+    }
+    report_end_of_backward();
     return alias;
+  }
+
+  // Outside a backward pass there is no later chance.
+  void report_end_of_backward() {
+    auto report = [step = step_] { raise_if(rust->backward_ended(step->listener)); };
+    int pass = torch::autograd::get_current_graph_task_id();
+    if (pass == -1) return report();
+    if (step_->awaited_backward.exchange(pass) != pass) {
+      Engine::get_default_engine().queue_callback(report);
+    }
   }
 
   std::shared_ptr<Step> step_;
@@ -146,7 +169,7 @@ struct HookingEngine final : ForwardingEngine {
     std::shared_ptr<Step> step = Step::current();
     // A dispatch mode, such as the compiler's tracer, would see the alias being made.
     if (!step || c10::impl::TorchDispatchModeTLS::any_modes_set()) return nullptr;
-    if (is_python_function_saving()) {
+    if (holds_the_gil()) {
       step->has_python_saves = true;
       if (!hookable_function) return nullptr;
     }

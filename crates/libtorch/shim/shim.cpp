@@ -4,9 +4,13 @@
 //
 #include "allocator.cpp"
 #include "device.cpp"
+#include "operators.cpp"
 #include "ops.cpp"
+#include "recipes.cpp"
 #include "saves.cpp"
 #include "step.cpp"
+#include "storages.cpp"
+#include "writes.cpp"
 
 namespace ebbtide {
 namespace {
@@ -38,6 +42,20 @@ extern "C" __attribute__((visibility("default"))) const abi::Table* ebbtide_shim
       .address = address,
       .allocate = allocate_storage,
       .free = free_storage,
+      .address_if_whole = address_if_whole,
+      .set_barrier = set_barrier,
+      .capture = capture,
+      .run_recipe = run_recipe,
+      .drop_recipe = drop_recipe,
+      .pin = pin,
+      .unpin = unpin,
+      .reserve = reserve,
+      .unreserve = unreserve,
+      .duplicate = duplicate,
+      .transplant = transplant,
+      .fingerprint = fingerprint,
+      .compare_fingerprints = compare_fingerprints,
+      .drop_fingerprint = drop_fingerprint,
   };
   return &table;
 }

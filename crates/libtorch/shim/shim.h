@@ -2,7 +2,10 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
+#include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/record_function.h>
+#include <c10/core/StreamGuard.h>
+#include <c10/util/SmallVector.h>
 #include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/saved_variable_hooks.h>
 
@@ -48,6 +51,8 @@ class Step {
   std::atomic<bool> has_python_saves = false;
   std::atomic<uint64_t> saves = 0;
   std::atomic<uint64_t> saves_left_out = 0;
+  // The latest backward pass whose end will be reported.
+  std::atomic<int> awaited_backward = -1;
 
  private:
   const uint64_t forks_;
@@ -56,8 +61,65 @@ class Step {
   std::vector<std::pair<uint64_t, uint64_t>> skipped_;
 };
 
+using Storages = c10::SmallVector<abi::Storage, 8>;
+
+// Arguments are given by their index.
+struct Operator {
+  c10::OperatorHandle handle;
+  bool is_aten;
+  // Made of other ops, which are reported in its place.
+  bool is_composite_on_cpu, is_composite_on_cuda;
+  bool has_autocast;
+  bool is_view;
+  bool is_seeded;
+  // It writes its first argument without reading it.
+  bool ignores_old_bytes;
+  bool is_audited;
+  std::optional<int> generator, dropout, training;
+  std::vector<size_t> written;
+  // Running statistics, which only some calls write.
+  std::vector<size_t> statistics;
+
+  bool updates_statistics(const at::RecordFunction& call) const;
+};
+
+// While one lives, this thread runs plain kernels on a given stream, unseen by autograd and by us.
+class Detour {
+ public:
+  Detour(c10::Device device, int64_t stream);
+  ~Detour();
+
+  c10::Storage new_storage(uint64_t bytes) const;
+  // It throws unless the storage has memory of this size.
+  c10::Storage read(abi::Storage expected) const;
+
+ private:
+  bool changes_stream() const;
+
+  const c10::Device device_;
+  c10::impl::ForceDispatchKeyGuard keys_;
+  c10::AutoGradMode grad_mode_;
+  c10::OptionalStreamGuard stream_;
+  bool was_rerunning_;
+};
+
 // step.cpp
 bool is_skipping();
+uint64_t fork_count();
+
+// operators.cpp. It gives null for a range that is no operator's.
+const Operator* find_operator(const at::RecordFunction& call);
+
+// recipes.cpp
+void offer_recipe(Step& step, const at::RecordFunction& call, const Operator& op);
+
+// storages.cpp
+void pin(void* key);
+at::Tensor tensor_over(c10::Storage storage, caffe2::TypeMeta dtype);
+
+// writes.cpp. A range that is no operator's may be the call of a custom autograd function.
+bool is_function_call(const at::RecordFunction& call);
+void announce_writes(Step* step, const at::RecordFunction& call, const Operator* op);
 
 // ops.cpp
 at::RecordFunctionCallback op_watcher();
@@ -66,7 +128,8 @@ at::RecordFunctionCallback op_watcher();
 std::unique_ptr<torch::autograd::SavedVariableHooks> make_save(std::shared_ptr<Step> step);
 
 // python.cpp
-bool is_python_function_saving();
+bool holds_the_gil();
+bool is_module_weight(const at::TensorBase& tensor);
 bool may_hook_python_function(const at::RecordFunction& call);
 void adopt_python_saves(const std::shared_ptr<Step>& step, const at::RecordFunction& call);
 void forget_python_saves();
@@ -75,6 +138,8 @@ bool has_weak_references(PyObject* object);
 // Whether a Python Function that may be hooked at once is running on this thread.
 inline thread_local const at::RecordFunction* hookable_function = nullptr;
 
+// Set by a Detour.
+inline thread_local bool is_rerunning = false;
 // While set, allocations are reloads, for which Rust has already made room.
 inline thread_local bool is_reloading = false;
 // Set when a reload finds the device full, so that the error can keep its type through Rust.
@@ -82,6 +147,18 @@ inline thread_local bool reload_ran_out_of_memory = false;
 
 inline c10::Device device_of(int32_t index) {
   return index == abi::kCpu ? c10::Device(c10::kCPU) : c10::Device(c10::kCUDA, index);
+}
+
+void for_each_tensor(const auto& values, auto&& visit) {
+  for (const c10::IValue& value : values) {
+    if (value.isTensor()) {
+      visit(value.toTensor());
+    } else if (value.isList()) {
+      for (const c10::IValue& item : value.toListRef()) {
+        if (item.isTensor()) visit(item.toTensor());
+      }
+    }
+  }
 }
 
 inline bool is_parameter(const at::TensorBase& tensor) {

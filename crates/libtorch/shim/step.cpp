@@ -95,6 +95,8 @@ void end_skip() {
 
 }  // namespace
 
+uint64_t fork_count() { return forks; }
+
 bool is_skipping() { return skip_depth > 0; }
 
 Step::Step(const void* listener, c10::Device device, uint64_t min_bytes, bool watches_ops)

@@ -1,12 +1,13 @@
 //! The raw declarations of shim/abi.h, which says what they mean. Change both together.
 
 use std::ffi::{CStr, c_char, c_void};
+use std::ptr;
 
-use ebbtide_ir::Obstacle;
+use ebbtide_ir::{Bytes, Obstacle, StorageKey, StorageRef};
 
 use crate::ShimError;
 
-pub(crate) const ABI_VERSION: u32 = 1;
+pub(crate) const ABI_VERSION: u32 = 2;
 pub(crate) const CPU: i32 = -1;
 pub(crate) const OBSTACLES: [Obstacle; 4] = [
     Obstacle::Small,
@@ -18,12 +19,42 @@ pub(crate) const OBSTACLES: [Obstacle; 4] = [
 pub(crate) type Error = *const c_char;
 pub(crate) type Listener = *const c_void;
 pub(crate) type Key = *mut c_void;
+/// A recipe or a fingerprint.
+pub(crate) type Handle = *mut c_void;
+
+pub(crate) fn key(storage: StorageKey) -> Key {
+    ptr::with_exposed_provenance_mut(storage.0)
+}
 
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub(crate) struct Storage {
     pub(crate) key: Key,
     pub(crate) bytes: u64,
+}
+
+impl Storage {
+    pub(crate) const NONE: Self = Self {
+        key: ptr::null_mut(),
+        bytes: 0,
+    };
+
+    pub(crate) fn get(self) -> Option<StorageRef> {
+        let key = StorageKey(self.key.expose_provenance());
+        (!self.key.is_null()).then_some(StorageRef {
+            key,
+            bytes: Bytes(self.bytes),
+        })
+    }
+}
+
+impl From<StorageRef> for Storage {
+    fn from(storage: StorageRef) -> Self {
+        Self {
+            key: key(storage.key),
+            bytes: storage.bytes.0,
+        }
+    }
 }
 
 #[repr(C)]
@@ -48,12 +79,16 @@ pub(crate) struct Callbacks {
     pub(crate) allocating: unsafe extern "C" fn(Listener, u64) -> Error,
     pub(crate) op_begin:
         unsafe extern "C" fn(Listener, *const c_char, *const Storage, usize) -> Error,
+    pub(crate) is_audited: unsafe extern "C" fn(*const c_char, *const c_char) -> bool,
+    pub(crate) repeatable: unsafe extern "C" fn(Listener, *const Storage, usize, Storage) -> Error,
+    pub(crate) overwriting: unsafe extern "C" fn(Listener, Storage) -> Error,
     pub(crate) op_end: unsafe extern "C" fn(Listener, *const Storage, usize) -> Error,
     pub(crate) gradient_kept: unsafe extern "C" fn(Listener, Storage) -> Error,
     pub(crate) saved: unsafe extern "C" fn(Listener, Storage, u64) -> Error,
     pub(crate) unmovable: unsafe extern "C" fn(Listener, Storage, u32) -> Error,
     pub(crate) used: unsafe extern "C" fn(Listener, Key, u64) -> Error,
     pub(crate) save_dropped: unsafe extern "C" fn(Listener, Key) -> Error,
+    pub(crate) backward_ended: unsafe extern "C" fn(Listener) -> Error,
     pub(crate) drop_listener: unsafe extern "C" fn(Listener),
 }
 
@@ -70,10 +105,32 @@ pub(crate) struct Table {
     pub(crate) busiest_device: extern "C" fn(&mut i32) -> Status,
     pub(crate) device_usage: extern "C" fn(i32, &mut DeviceUsage) -> Status,
     pub(crate) current_stream: extern "C" fn(i32, &mut Stream) -> Status,
-    pub(crate) is_unreachable: unsafe extern "C" fn(Key, u64, u32) -> bool,
+    pub(crate) is_unreachable: unsafe extern "C" fn(Key, u64, u32, u32) -> bool,
     pub(crate) address: unsafe extern "C" fn(Key) -> usize,
     pub(crate) allocate: unsafe extern "C" fn(Key, i64) -> Status,
     pub(crate) free: unsafe extern "C" fn(Key, i64) -> Status,
+    pub(crate) address_if_whole: unsafe extern "C" fn(Storage) -> *const u8,
+    pub(crate) set_barrier: unsafe extern "C" fn(bool) -> Status,
+    pub(crate) capture: extern "C" fn(&mut Handle) -> Status,
+    pub(crate) run_recipe: unsafe extern "C" fn(
+        Handle,
+        i64,
+        *const Storage,
+        usize,
+        *mut Storage,
+        &mut usize,
+    ) -> Status,
+    pub(crate) drop_recipe: unsafe extern "C" fn(Handle),
+    pub(crate) pin: unsafe extern "C" fn(Key),
+    pub(crate) unpin: unsafe extern "C" fn(Key),
+    pub(crate) reserve: unsafe extern "C" fn(Key),
+    pub(crate) unreserve: unsafe extern "C" fn(Key),
+    pub(crate) duplicate: unsafe extern "C" fn(Storage, i64, &mut Key) -> Status,
+    pub(crate) transplant: unsafe extern "C" fn(Key, Key),
+    pub(crate) fingerprint: unsafe extern "C" fn(Storage, i64, i32, &mut Handle) -> Status,
+    pub(crate) compare_fingerprints:
+        unsafe extern "C" fn(*const Handle, usize, i64, *mut bool) -> Status,
+    pub(crate) drop_fingerprint: unsafe extern "C" fn(Handle),
 }
 
 /// An [`Error`] from the shim. Check it before the next call.

@@ -1,16 +1,17 @@
 //! libtorch's side of residency.
 
 use std::fmt;
-use std::ptr;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use ebbtide_arena::{Arena, Overhead};
 use ebbtide_ir::{Bytes, StorageKey, StorageRef};
-use ebbtide_residency::{Device, DeviceError, DeviceMemory, RawMemory, Stream, Usage};
-use parking_lot::Mutex;
+use ebbtide_residency::{Device, DeviceError, DeviceMemory, RawMemory, Reruns, Stream, Usage};
+use parking_lot::{Mutex, MutexGuard};
 
+use crate::reruns::{Shared, TorchReruns};
 use crate::saves::{Saved, Saves};
-use crate::{Shim, ShimError, abi, ram};
+use crate::{EventSink, Shim, ShimError, abi, ram};
 
 /// Where a model trains.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -45,7 +46,8 @@ pub struct TorchDevice {
     shim: Shim,
     id: DeviceId,
     memory: Memory,
-    saves: Mutex<Saves>,
+    min_bytes: Bytes,
+    reruns: TorchReruns,
     is_watching_ops: AtomicBool,
 }
 
@@ -57,12 +59,14 @@ enum Memory {
 }
 
 impl TorchDevice {
+    /// A device on which storages under `min_bytes` never move.
+    ///
     /// # Safety
     ///
-    /// The device's methods swap and lend torch's memory with no further check. So only a
-    /// `ResidencyManager` may call them, fed by the events of [`Shim::observe`] for this device,
+    /// The device's methods swap and lend torch's memory with no further check. So only an
+    /// engine may call them, fed by the events of [`Shim::observe`] for this device,
     /// and with a tier for this kind of memory.
-    pub unsafe fn new(shim: Shim, id: DeviceId) -> Result<Self, ShimError> {
+    pub unsafe fn new(shim: Shim, id: DeviceId, min_bytes: Bytes) -> Result<Self, ShimError> {
         let memory = match id {
             DeviceId::Cpu => {
                 ram::arena().map(|arena| Memory::Ram(arena, Overhead::new(arena).into()))?
@@ -75,7 +79,14 @@ impl TorchDevice {
             shim,
             id,
             memory,
-            saves: Mutex::default(),
+            min_bytes,
+            reruns: TorchReruns(Arc::new(Shared {
+                shim,
+                id,
+                saves: Mutex::default(),
+                sink: Mutex::default(),
+                fingerprints: Mutex::default(),
+            })),
             is_watching_ops: AtomicBool::new(true),
         };
         // This fails if torch has no such device.
@@ -88,9 +99,10 @@ impl TorchDevice {
         self.id
     }
 
-    pub(crate) fn begin_step(&self, watch_ops: bool) {
+    pub(crate) fn begin_step(&self, sink: &Arc<dyn EventSink>, watch_ops: bool) {
+        *self.reruns.0.sink.lock() = Some(Arc::downgrade(sink));
         self.is_watching_ops.store(watch_ops, Relaxed);
-        self.saves.lock().forget_unsaved();
+        self.saves().forget_unsaved();
         if let Memory::Ram(_, overhead) = &self.memory {
             overhead.lock().begin_step();
         }
@@ -105,42 +117,41 @@ impl TorchDevice {
     pub(crate) fn begin_op(&self, inputs: &[StorageRef]) {
         if self.id != DeviceId::Cpu {
             let stream = self.stream().ok();
-            self.saves.lock().begin_op(inputs, stream);
+            self.saves().begin_op(inputs, stream);
         }
     }
 
     pub(crate) fn end_op(&self, outputs: &[Option<StorageRef>]) {
         if self.id != DeviceId::Cpu {
-            self.saves.lock().end_op(outputs);
+            self.saves().end_op(outputs);
         }
     }
 
     pub(crate) fn add_save(&self, storage: StorageRef) {
         let stream = self.stream().ok();
-        self.saves.lock().add(storage, stream);
+        self.saves().add(storage, stream);
     }
 
     /// Calls `died` if that was the storage's last save, while its stream can still be asked for.
     pub(crate) fn remove_save<T>(&self, key: StorageKey, died: impl FnOnce() -> T) -> Option<T> {
-        let is_last = self.saves.lock().remove_one(key);
-        is_last
-            .then(died)
-            .inspect(|_| self.saves.lock().forget_if_unsaved(key))
+        let is_last = self.saves().remove_one(key);
+        is_last.then(died).inspect(|_| self.saves().remove_pin(key))
+    }
+
+    pub(crate) fn min_bytes(&self) -> Bytes {
+        self.min_bytes
+    }
+
+    fn saves(&self) -> MutexGuard<'_, Saves> {
+        self.reruns.0.saves.lock()
     }
 
     fn saved(&self, key: StorageKey) -> (abi::Key, Saved) {
-        (
-            ptr::with_exposed_provenance_mut(key.0),
-            self.saves.lock().get(key),
-        )
+        (abi::key(key), self.saves().get(key))
     }
 
     fn stream(&self) -> Result<abi::Stream, ShimError> {
-        let mut stream = abi::Stream::default();
-        if self.id != DeviceId::Cpu {
-            (self.shim.0.current_stream)(self.id.index(), &mut stream).check()?;
-        }
-        Ok(stream)
+        self.shim.current_stream(self.id)
     }
 
     fn to_residency(&self, stream: abi::Stream) -> Stream {
@@ -182,12 +193,14 @@ fn cuda_peak_between(last: abi::DeviceUsage, now: abi::DeviceUsage, is_within_on
 
 impl Device for TorchDevice {
     fn may_move(&self, storage: StorageKey, bytes: Bytes) -> bool {
-        let key = ptr::with_exposed_provenance_mut(storage.0);
+        let key = abi::key(storage);
         // Held across the call, or a save that is dropped meanwhile would hide a reference.
-        let saves = self.saves.lock();
-        // SAFETY: a bound storage is alive, because its last save waits for it to be forgotten.
-        let is_unreachable = saves.is_on_one_stream(storage)
-            && unsafe { (self.shim.0.is_unreachable)(key, bytes.0, saves.get(storage).count) };
+        let saves = self.saves();
+        let (strong, weak) = saves.references(storage);
+        let is_unreachable = bytes >= self.min_bytes
+            && saves.is_on_one_stream(storage)
+            // SAFETY: a bound storage is alive: its last save or pin waits for it to be forgotten.
+            && unsafe { (self.shim.0.is_unreachable)(key, bytes.0, strong, weak) };
         drop(saves);
         match self.memory {
             // A block from before the arena is not counted, so moving it would gain nothing.
@@ -211,10 +224,7 @@ impl Device for TorchDevice {
     fn allocate(&self, storage: StorageKey, _bytes: Bytes) -> Result<(), DeviceError> {
         let (key, saved) = self.saved(storage);
         // SAFETY: the storage is alive, and nobody reads it until the manager has filled it.
-        let allocated = unsafe { (self.shim.0.allocate)(key, saved.stream.id) };
-        allocated
-            .check()
-            .map_err(|error| DeviceError(error.to_string()))
+        Ok(unsafe { (self.shim.0.allocate)(key, saved.stream.id) }.check()?)
     }
 
     fn free(&self, storage: StorageKey) {
@@ -251,6 +261,10 @@ impl Device for TorchDevice {
 
     fn owner_stream(&self, storage: StorageKey) -> Stream {
         self.to_residency(self.saved(storage).1.stream)
+    }
+
+    fn reruns(&self) -> Option<&dyn Reruns> {
+        Some(&self.reruns)
     }
 }
 

@@ -8,9 +8,13 @@
 #![allow(unsafe_code)]
 
 mod abi;
+mod audit;
+mod barrier;
+mod checksum;
 mod device;
 mod listener;
 mod ram;
+mod reruns;
 mod saves;
 mod shim;
 

@@ -7,10 +7,10 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::{ptr, slice};
 
-use ebbtide_ir::{Bytes, Event, StorageKey, StorageRef};
+use ebbtide_ir::{Bytes, Event, Repeatable, StorageKey, StorageRef};
 use smallvec::SmallVec;
 
-use crate::{TorchDevice, abi, ram};
+use crate::{TorchDevice, abi, audit, barrier, ram};
 
 /// Takes a step's events, on any thread.
 pub trait EventSink: Send + Sync {
@@ -38,26 +38,20 @@ pub(crate) static CALLBACKS: abi::Callbacks = abi::Callbacks {
     arena_free: ram::free,
     allocating,
     op_begin,
+    is_audited,
+    repeatable,
+    overwriting,
     op_end,
     gradient_kept,
     saved,
     unmovable,
     used,
     save_dropped,
+    backward_ended,
     drop_listener,
 };
 
-impl abi::Storage {
-    fn get(self) -> Option<StorageRef> {
-        let key = StorageKey(self.key.expose_provenance());
-        (!self.key.is_null()).then_some(StorageRef {
-            key,
-            bytes: Bytes(self.bytes),
-        })
-    }
-}
-
-/// Runs `work`, and turns its error or panic into a message that can cross the border.
+/// Runs `work` on a listener, guarded.
 ///
 /// # Safety
 ///
@@ -66,12 +60,16 @@ unsafe fn answer(
     listener: abi::Listener,
     work: impl FnOnce(&Listener) -> Result<(), Box<dyn Error>>,
 ) -> abi::Error {
+    // SAFETY: the caller promises a live listener.
+    guarded(|| work(unsafe { &*listener.cast::<Listener>() }))
+}
+
+/// Turns an error or a panic into a message that can cross the border.
+fn guarded(work: impl FnOnce() -> Result<(), Box<dyn Error>>) -> abi::Error {
     thread_local! {
         static MESSAGE: RefCell<CString> = RefCell::default();
     }
-    // SAFETY: the caller promises a live listener.
-    let listener = unsafe { &*listener.cast::<Listener>() };
-    let error = match catch_unwind(AssertUnwindSafe(|| work(listener))) {
+    let error = match catch_unwind(AssertUnwindSafe(work)) {
         Ok(Ok(())) => return ptr::null(),
         Ok(Err(error)) => error.to_string(),
         Err(_) => "an internal error, printed above, stopped this step; please report it".into(),
@@ -81,6 +79,13 @@ unsafe fn answer(
         message.borrow().as_ptr()
     });
     kept.unwrap_or(c"an error occurred while a thread was ending".as_ptr())
+}
+
+fn present(storages: &[abi::Storage]) -> SmallVec<[StorageRef; 8]> {
+    storages
+        .iter()
+        .filter_map(|storage| storage.get())
+        .collect()
 }
 
 unsafe extern "C" fn allocating(listener: abi::Listener, bytes: u64) -> abi::Error {
@@ -99,15 +104,42 @@ unsafe extern "C" fn op_begin(
     // SAFETY: the shim keeps the listener, the name and the array alive throughout the call.
     unsafe {
         let name = &CStr::from_ptr(name).to_string_lossy();
-        let inputs = slice::from_raw_parts(inputs, count).iter();
-        let inputs = &inputs
-            .filter_map(|input| input.get())
-            .collect::<SmallVec<[_; 8]>>();
+        let inputs = &present(slice::from_raw_parts(inputs, count));
         answer(listener, |it| {
             it.device.begin_op(inputs);
             it.sink.on_event(Event::OpBegin { name, inputs })
         })
     }
+}
+
+unsafe extern "C" fn is_audited(name: *const c_char, overload: *const c_char) -> bool {
+    // SAFETY: both are strings of the operator's schema.
+    let [name, overload] = [name, overload].map(|text| unsafe { CStr::from_ptr(text) });
+    audit::is_audited(&name.to_string_lossy(), &overload.to_string_lossy())
+}
+
+unsafe extern "C" fn repeatable(
+    listener: abi::Listener,
+    inputs: *const abi::Storage,
+    count: usize,
+    target: abi::Storage,
+) -> abi::Error {
+    // SAFETY: the shim keeps the listener and the array alive throughout the call.
+    unsafe {
+        let (inputs, target) = (&present(slice::from_raw_parts(inputs, count)), target.get());
+        let event = Event::Repeatable(Repeatable { inputs, target });
+        answer(listener, |it| it.sink.on_event(event))
+    }
+}
+
+unsafe extern "C" fn overwriting(listener: abi::Listener, storage: abi::Storage) -> abi::Error {
+    // SAFETY: if there is a listener, the shim's step owns it throughout the call.
+    let own = unsafe { listener.cast::<Listener>().as_ref() }.map(|it| &it.sink);
+    guarded(|| {
+        let event = Event::Overwriting(storage.get().ok_or("a write has no storage")?);
+        let others = barrier::watchers(own);
+        (own.into_iter().chain(&others)).try_for_each(|sink| sink.on_event(event))
+    })
 }
 
 unsafe extern "C" fn op_end(
@@ -193,6 +225,11 @@ unsafe extern "C" fn save_dropped(listener: abi::Listener, key: abi::Key) -> abi
     };
     // SAFETY: the save keeps the step, and so the listener, alive.
     unsafe { answer(listener, report) }
+}
+
+unsafe extern "C" fn backward_ended(listener: abi::Listener) -> abi::Error {
+    // SAFETY: the shim's step owns the listener throughout the call.
+    unsafe { answer(listener, |it| it.sink.on_event(Event::BackwardEnded)) }
 }
 
 unsafe extern "C" fn drop_listener(listener: abi::Listener) {

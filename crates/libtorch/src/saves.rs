@@ -1,14 +1,15 @@
-//! How many saves each storage has, and the streams that have touched it.
+//! How many saves and pins each storage has, and the streams that have touched it.
 
 use ebbtide_ir::{Bytes, StorageKey, StorageRef};
 use rustc_hash::FxHashMap;
 
 use crate::abi::Stream;
 
-/// The shim's saves keep a storage alive for as long as it has one of these.
+/// Saves and pins keep a storage alive for as long as it has one of these.
 #[derive(Clone, Copy)]
 pub(crate) struct Saved {
-    pub(crate) count: u32,
+    count: u32,
+    pins: u32,
     pub(crate) bytes: Bytes,
     /// The stream of its first save, which orders its moves.
     pub(crate) stream: Stream,
@@ -21,40 +22,76 @@ pub(crate) struct Saves {
     saved: FxHashMap<StorageKey, Saved>,
     /// `None` stands for several streams, or for one that is unknown.
     touched_by: FxHashMap<StorageKey, Option<Stream>>,
+    reservations: FxHashMap<StorageKey, u32>,
     op_inputs: Vec<StorageKey>,
     op_stream: Option<Stream>,
 }
 
 impl Saves {
     pub(crate) fn get(&self, key: StorageKey) -> Saved {
-        *self.saved.get(&key).expect("only saved storages are bound")
+        *self
+            .saved
+            .get(&key)
+            .expect("only saved and pinned storages are bound")
     }
 
     pub(crate) fn is_on_one_stream(&self, key: StorageKey) -> bool {
         self.touched_by.get(&key) == Some(&Some(self.get(key).stream))
     }
 
-    pub(crate) fn add(&mut self, StorageRef { key, bytes }: StorageRef, stream: Option<Stream>) {
-        let saved = self.saved.entry(key).or_insert(Saved {
-            count: 0,
-            bytes,
-            stream: stream.unwrap_or_default(),
-        });
-        saved.count += 1;
-        saved.bytes = bytes;
-        self.touch(key, stream);
+    /// The strong and the weak references that are ours.
+    pub(crate) fn references(&self, key: StorageKey) -> (u32, u32) {
+        let Saved { count, pins, .. } = self.get(key);
+        (
+            count + pins,
+            self.reservations.get(&key).copied().unwrap_or(0),
+        )
     }
 
-    /// Says whether that was the last.
+    pub(crate) fn add(&mut self, storage: StorageRef, stream: Option<Stream>) {
+        self.enter(storage, stream).count += 1;
+    }
+
+    pub(crate) fn add_pin(&mut self, storage: StorageRef, stream: Option<Stream>) {
+        self.enter(storage, stream).pins += 1;
+    }
+
+    /// Pins a storage that a rerun has just made on `stream`.
+    pub(crate) fn add_result(&mut self, storage: StorageRef, stream: Stream) {
+        self.touched_by.remove(&storage.key);
+        self.add_pin(storage, Some(stream));
+    }
+
+    pub(crate) fn remove_pin(&mut self, key: StorageKey) {
+        self.saved.entry(key).and_modify(|saved| saved.pins -= 1);
+        self.forget_if_unsaved(key);
+    }
+
+    pub(crate) fn add_reservation(&mut self, key: StorageKey) {
+        *self.reservations.entry(key).or_default() += 1;
+    }
+
+    pub(crate) fn remove_reservation(&mut self, key: StorageKey) {
+        if let Some(count @ 2..) = self.reservations.remove(&key) {
+            self.reservations.insert(key, count - 1);
+        }
+    }
+
+    /// Says whether that was the last. It then becomes a pin, for the caller to remove.
     pub(crate) fn remove_one(&mut self, key: StorageKey) -> bool {
         self.saved.get_mut(&key).is_some_and(|saved| {
             saved.count -= 1;
+            saved.pins += u32::from(saved.count == 0);
             saved.count == 0
         })
     }
 
-    pub(crate) fn forget_if_unsaved(&mut self, key: StorageKey) {
-        if self.saved.get(&key).is_some_and(|saved| saved.count == 0) {
+    fn forget_if_unsaved(&mut self, key: StorageKey) {
+        if self
+            .saved
+            .get(&key)
+            .is_some_and(|saved| saved.count + saved.pins == 0)
+        {
             self.saved.remove(&key);
             self.touched_by.remove(&key);
         }
@@ -82,6 +119,22 @@ impl Saves {
             .filter(|output| !self.op_inputs.contains(&output.key));
         self.touched_by
             .extend(new.map(|output| (output.key, self.op_stream)));
+    }
+
+    fn enter(
+        &mut self,
+        StorageRef { key, bytes }: StorageRef,
+        stream: Option<Stream>,
+    ) -> &mut Saved {
+        self.touch(key, stream);
+        let saved = self.saved.entry(key).or_insert(Saved {
+            count: 0,
+            pins: 0,
+            bytes,
+            stream: stream.unwrap_or_default(),
+        });
+        saved.bytes = bytes;
+        saved
     }
 
     fn touch(&mut self, key: StorageKey, stream: Option<Stream>) {

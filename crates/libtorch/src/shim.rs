@@ -4,10 +4,10 @@ use std::marker::PhantomData;
 use std::path::Path;
 use std::sync::Arc;
 
-use ebbtide_ir::Bytes;
+use ebbtide_residency::DeviceError;
 use parking_lot::Mutex;
 
-use crate::abi::{ABI_VERSION, Table};
+use crate::abi::{self, ABI_VERSION, Table};
 use crate::listener::{CALLBACKS, Listener};
 use crate::{DeviceId, EventSink, TorchDevice};
 
@@ -23,10 +23,14 @@ pub const SHIM_SOURCES: &[(&str, &str)] = sources![
     "shim.cpp",
     "allocator.cpp",
     "device.cpp",
+    "operators.cpp",
     "ops.cpp",
     "python.cpp",
+    "recipes.cpp",
     "saves.cpp",
-    "step.cpp"
+    "step.cpp",
+    "storages.cpp",
+    "writes.cpp"
 ];
 
 /// A failure at the border with libtorch.
@@ -44,6 +48,12 @@ pub enum ShimError {
     /// libtorch threw an exception.
     #[error("{0}")]
     Torch(String),
+}
+
+impl From<ShimError> for DeviceError {
+    fn from(error: ShimError) -> Self {
+        Self(error.to_string())
+    }
 }
 
 /// The process's one shim. Its hooks stay installed, and do nothing outside a step.
@@ -108,22 +118,31 @@ impl Shim {
         Ok(usize::try_from(index).map_or(DeviceId::Cpu, DeviceId::Cuda))
     }
 
+    pub(crate) fn current_stream(self, device: DeviceId) -> Result<abi::Stream, ShimError> {
+        let mut stream = abi::Stream::default();
+        if device != DeviceId::Cpu {
+            (self.0.current_stream)(device.index(), &mut stream).check()?;
+        }
+        Ok(stream)
+    }
+
     /// Reports this thread's step to `sink`, and the backward passes that the thread starts.
     ///
-    /// Storages under `min_bytes` are never reported as saved. Ops and new gradients are reported
+    /// Storages too small to move are not reported as saved. Ops and new gradients are reported
     /// only if `watch_ops`. Saves keep `sink` alive, and go on reporting to it after the step.
+    /// Give a device the same sink at every step: writes are reported to the latest.
     pub fn observe(
         self,
         device: &Arc<TorchDevice>,
         sink: Arc<dyn EventSink>,
-        min_bytes: Bytes,
         watch_ops: bool,
     ) -> Result<Observation, ShimError> {
-        device.begin_step(watch_ops);
+        device.begin_step(&sink, watch_ops);
         let listener = Box::into_raw(Box::new(Listener {
             device: Arc::clone(device),
             sink,
         }));
+        let min_bytes = device.min_bytes();
         // SAFETY: the shim owns the listener from here, and hands it to `drop_listener` once.
         unsafe { (self.0.enter)(listener.cast(), device.id().index(), min_bytes.0, watch_ops) }
             .check()?;

@@ -5,7 +5,7 @@ use std::mem::ManuallyDrop;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use ebbtide::{DeviceId, Mode, OffloadConfig, OffloadSession, Step};
+use ebbtide::{DeviceId, Mode, OffloadConfig, OffloadSession, Step, Verify};
 use ebbtide_libtorch::Shim;
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
@@ -81,6 +81,7 @@ struct Settings {
     min_storage_bytes: u64,
     /// A CUDA index, or -1 for the CPU.
     device: Option<i64>,
+    samples_reruns: Option<bool>,
 }
 
 #[pyclass(frozen, module = "ebbtide._native")]
@@ -103,6 +104,9 @@ impl Config {
         if let Some(index) = settings.device {
             config = config.device(usize::try_from(index).map_or(DeviceId::Cpu, DeviceId::Cuda));
         }
+        if let Some(samples) = settings.samples_reruns {
+            config = config.verify_reruns(if samples { Verify::Sample } else { Verify::All });
+        }
         config = match settings.planner {
             Some(PlannerArgument::Name(name)) => config.planner_name(name),
             Some(PlannerArgument::Function(build)) => {
@@ -124,6 +128,7 @@ struct Stats {
     unmanaged_peak_bytes: u64,
     floor_bytes: u64,
     stall_seconds: f64,
+    predicted_seconds: f64,
     replayed: bool,
     replans: u64,
     unmovable_bytes: UnmovableBytes,
@@ -187,6 +192,7 @@ impl Session {
             unmanaged_peak_bytes: stats.unmanaged_peak_bytes,
             floor_bytes: stats.floor_bytes,
             stall_seconds: stats.stall_seconds,
+            predicted_seconds: stats.predicted_seconds,
             replayed: stats.replayed,
             replans: stats.replans,
             unmovable_bytes: UnmovableBytes {

@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
-use ebbtide_ir::{Bytes, StorageRef};
+use ebbtide_ir::{Bytes, StorageKey, StorageRef};
 use parking_lot::Mutex;
 
 use crate::tier::NewestFences;
-use crate::{Device, Fence, HostRange, PinnedMemoryPool, RecipeId, ResidencyError, Stream, Tier};
+use crate::{Device, Fence, HostRange, PinnedMemoryPool, ResidencyError, Stream, Tier};
 
 /// Where a storage's bytes are, counting a copy that has started as made.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -51,12 +51,14 @@ enum Residence {
     Saving(HostCopy),
     Host(HostCopy),
     Loading(HostCopy),
-    Dropped(RecipeId),
+    Dropped,
 }
 
 pub(crate) struct PhysicalBuffer {
     storage: StorageRef,
     residence: Residence,
+    /// Reruns that are about to read it.
+    pub(crate) loans: u32,
 }
 
 impl PhysicalBuffer {
@@ -64,6 +66,7 @@ impl PhysicalBuffer {
         Self {
             storage,
             residence: Residence::Device,
+            loans: 0,
         }
     }
 
@@ -76,12 +79,12 @@ impl PhysicalBuffer {
             Residence::Device => Location::Device,
             Residence::Saving(_) | Residence::Loading(_) => Location::Both,
             Residence::Host(_) => Location::Host,
-            Residence::Dropped(_) => Location::Dropped,
+            Residence::Dropped => Location::Dropped,
         }
     }
 
     pub(crate) fn may_move(&self, link: &Link) -> bool {
-        link.device.may_move(self.storage.key, self.storage.bytes)
+        self.loans == 0 && link.device.may_move(self.storage.key, self.storage.bytes)
     }
 
     /// Whether its latest copy is still running.
@@ -97,7 +100,7 @@ impl PhysicalBuffer {
         match self.residence {
             Residence::Device if self.may_move(link) => {}
             Residence::Device => return Err(ResidencyError::InUse),
-            Residence::Dropped(_) => return Err(ResidencyError::NoDeviceBytes),
+            Residence::Dropped => return Err(ResidencyError::NoDeviceBytes),
             _ => return Ok(Bytes::ZERO),
         }
         let block = link.pool.acquire(self.storage.bytes)?;
@@ -121,7 +124,7 @@ impl PhysicalBuffer {
     pub(crate) fn load(&mut self, link: &Link) -> Result<(), ResidencyError> {
         let copy = match self.residence {
             Residence::Host(copy) => copy,
-            Residence::Dropped(_) => return Err(ResidencyError::NoHostBytes),
+            Residence::Dropped => return Err(ResidencyError::NoHostBytes),
             _ => return Ok(()),
         };
         let StorageRef { key, bytes } = self.storage;
@@ -139,23 +142,17 @@ impl PhysicalBuffer {
         Ok(())
     }
 
-    /// Makes the bytes safe to read on the current stream. Returns those that were recomputed.
-    pub(crate) fn restore(&mut self, link: &Link) -> Result<Bytes, ResidencyError> {
-        if let Residence::Dropped(recipe) = self.residence {
-            link.device.rerun(self.storage.key, recipe)?;
-            self.residence = Residence::Device;
-            return Ok(self.storage.bytes);
-        }
+    /// Makes the bytes safe to read on the current stream.
+    pub(crate) fn restore(&mut self, link: &Link) -> Result<(), ResidencyError> {
         self.load(link)?;
-        self.finish_load(link, link.device.current_stream())?;
-        Ok(Bytes::ZERO)
+        self.finish_load(link, link.device.current_stream())
     }
 
     pub(crate) fn release_device(&mut self, link: &Link) -> Result<(), ResidencyError> {
         let copy = match self.residence {
             Residence::Saving(copy) | Residence::Loading(copy) => copy,
             Residence::Device => return Err(ResidencyError::OnlyCopy),
-            Residence::Host(_) | Residence::Dropped(_) => return Ok(()),
+            Residence::Host(_) | Residence::Dropped => return Ok(()),
         };
         if !self.may_move(link) {
             return Err(ResidencyError::InUse);
@@ -173,7 +170,7 @@ impl PhysicalBuffer {
 
     pub(crate) fn release_host(&mut self, link: &Link) -> Result<(), ResidencyError> {
         match self.residence {
-            Residence::Device | Residence::Dropped(_) => {}
+            Residence::Device | Residence::Dropped => {}
             Residence::Host(_) => return Err(ResidencyError::OnlyCopy),
             Residence::Saving(copy) => {
                 // From here the program may write or free the memory that the save reads.
@@ -194,12 +191,21 @@ impl PhysicalBuffer {
             Residence::Device => return Err(ResidencyError::InUse),
             _ => return self.release_device(link),
         }
-        let recipe = link
-            .device
-            .recipe(self.storage.key)
-            .ok_or(ResidencyError::NoRecipe)?;
+        link.device.reruns().ok_or(ResidencyError::NoRecipe)?;
         link.device.free(self.storage.key);
-        self.residence = Residence::Dropped(recipe);
+        self.residence = Residence::Dropped;
+        Ok(())
+    }
+
+    pub(crate) fn refill(&mut self, link: &Link, from: StorageKey) -> Result<(), ResidencyError> {
+        let reruns = link.device.reruns().ok_or(ResidencyError::NoRecipe)?;
+        match self.residence {
+            Residence::Dropped => {}
+            Residence::Host(copy) => link.pool.release(copy.block, Some(copy.last)),
+            _ => return Ok(()),
+        }
+        reruns.transplant(from, self.storage.key);
+        self.residence = Residence::Device;
         Ok(())
     }
 
@@ -211,7 +217,7 @@ impl PhysicalBuffer {
                 link.pool.release(copy.block, Some(copy.last));
             }
             Residence::Host(copy) => link.pool.release(copy.block, Some(copy.last)),
-            Residence::Device | Residence::Dropped(_) => {}
+            Residence::Device | Residence::Dropped => {}
         }
     }
 

@@ -2,7 +2,7 @@
 
 use ebbtide_ir::{Bytes, StorageKey};
 
-use crate::DeviceMemory;
+use crate::{DeviceMemory, Reruns};
 
 /// Where compute runs, and so what must wait for a copy.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -12,10 +12,6 @@ pub enum Stream {
     /// On a queue with this driver handle, which may be null: a wait is queued there.
     Native(usize),
 }
-
-/// A framework's name for a way to compute a storage again.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct RecipeId(pub u64);
 
 /// A reading of the device's allocator. It covers weights too: only changes matter.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -40,7 +36,7 @@ pub struct DeviceError(pub String);
 ///
 /// Calls name only storages that are bound and not yet forgotten. None of them may send events.
 pub trait Device: Send + Sync {
-    /// Whether only saves for backward can reach the storage, and it still has this size.
+    /// Whether only saves for backward and pins can reach the storage, and it still has this size.
     fn may_move(&self, storage: StorageKey, bytes: Bytes) -> bool;
 
     /// Lends a resident storage's memory to a copy.
@@ -68,13 +64,8 @@ pub trait Device: Send + Sync {
         self.current_stream()
     }
 
-    /// A safe way to compute the storage again, if the framework has one.
-    fn recipe(&self, _storage: StorageKey) -> Option<RecipeId> {
+    /// The framework's way to run ops again, if it has one. Without it everything is offloaded.
+    fn reruns(&self) -> Option<&dyn Reruns> {
         None
-    }
-
-    /// Allocates a freed storage and fills it by running a recipe that [`Self::recipe`] gave.
-    fn rerun(&self, _storage: StorageKey, _recipe: RecipeId) -> Result<(), DeviceError> {
-        Err(DeviceError("this device cannot rerun ops".into()))
     }
 }

@@ -1,4 +1,4 @@
-//! Why a move did not happen. After any of these, the bytes are still where they were.
+//! Why a move did not happen. After any of these but `RerunFailed`, the bytes are still where they were.
 
 use ebbtide_ir::Bytes;
 
@@ -23,7 +23,7 @@ pub enum ResidencyError {
     /// The program can still reach the storage.
     #[error("the program can still reach the storage, so it may not move")]
     InUse,
-    /// The device has no safe way to compute the storage again.
+    /// The device cannot run ops again.
     #[error("the storage cannot be recomputed; offload it instead")]
     NoRecipe,
     /// The host cap leaves no room.
@@ -42,7 +42,18 @@ pub enum ResidencyError {
     /// The tier could not give the bytes back.
     #[error("could not reload an offloaded activation: {0}")]
     LoadFailed(#[source] TierError),
-    /// The framework could not allocate or rerun.
+    /// A dropped storage could not be computed again as it was, and is lost.
+    #[error(
+        "running {op} again in backward {cause}, so this step's gradients are not to be trusted; \
+         something changed its inputs or settings unseen. Use planner=\"overlap\", which only offloads"
+    )]
+    RerunFailed {
+        /// The op's name.
+        op: String,
+        /// What came of it.
+        cause: String,
+    },
+    /// The framework could not allocate.
     #[error(transparent)]
     Device(#[from] DeviceError),
 }

@@ -29,13 +29,15 @@ mod in_memory;
 mod manager;
 mod memory;
 mod pool;
+mod reruns;
 mod tier;
 
 pub use buffer::Location;
-pub use device::{Device, DeviceError, RecipeId, Stream, Usage};
+pub use device::{Device, DeviceError, Stream, Usage};
 pub use error::ResidencyError;
-pub use in_memory::{InMemoryDevice, InMemoryTier};
+pub use in_memory::{InMemoryDevice, InMemoryTier, Kernel};
 pub use manager::{BufferId, ResidencyManager};
 pub use memory::{DeviceMemory, RawMemory, SharedBytes};
 pub use pool::PinnedMemoryPool;
+pub use reruns::{Checksum, Comparison, Coverage, Recipe, Reruns};
 pub use tier::{Direction, Fence, HostClock, HostRange, SlabId, Stopwatch, Tier, TierError};

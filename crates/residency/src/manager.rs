@@ -35,7 +35,6 @@ pub struct ResidencyManager {
     resident: AtomicU64,
     absent: AtomicU64,
     saved: AtomicU64,
-    recomputed: AtomicU64,
 }
 
 impl ResidencyManager {
@@ -53,7 +52,6 @@ impl ResidencyManager {
             resident: AtomicU64::new(0),
             absent: AtomicU64::new(0),
             saved: AtomicU64::new(0),
-            recomputed: AtomicU64::new(0),
         }
     }
 
@@ -104,11 +102,9 @@ impl ResidencyManager {
     }
 
     /// Makes the storage's bytes safe to use on the current stream: waits for a load, or pages
-    /// in or reruns on demand.
+    /// in on demand. A dropped storage must have been refilled.
     pub fn device_storage(&self, id: BufferId) -> Result<(), ResidencyError> {
-        let recomputed = self.change(id, PhysicalBuffer::restore)?;
-        self.recomputed.fetch_add(recomputed.0, Relaxed);
-        Ok(())
+        self.change(id, PhysicalBuffer::restore)
     }
 
     /// Frees the device copy once no copy touches it. It refuses to free an only copy.
@@ -122,9 +118,31 @@ impl ResidencyManager {
         self.change_if_bound(id, PhysicalBuffer::release_host)
     }
 
-    /// Frees the device copy of a storage that has a recipe or a host copy.
+    /// Frees the device copy, even an only one: the caller has a recipe, and will refill it.
     pub fn drop_for_rerun(&self, id: BufferId) -> Result<(), ResidencyError> {
         self.change_if_bound(id, PhysicalBuffer::drop_for_rerun)
+    }
+
+    /// Gives a storage that is off the device the memory of a recipe's result.
+    pub fn refill(&self, id: BufferId, result: StorageKey) -> Result<(), ResidencyError> {
+        self.change(id, |buffer, link| buffer.refill(link, result))
+    }
+
+    /// Keeps storages from leaving the device while `work` runs.
+    pub fn keeping<T>(&self, ids: &[BufferId], work: impl FnOnce() -> T) -> T {
+        let count_loans = |change: i32| {
+            for &id in ids {
+                // One that has been forgotten has nothing to keep.
+                let _ = self.change(id, |buffer, _| {
+                    buffer.loans = buffer.loans.saturating_add_signed(change);
+                    Ok(())
+                });
+            }
+        };
+        count_loans(1);
+        let result = work();
+        count_loans(-1);
+        result
     }
 
     /// The storage has died: frees its host copy, and lets the framework free the device's.
@@ -173,9 +191,9 @@ impl ResidencyManager {
         Bytes(self.saved.load(Relaxed))
     }
 
-    /// The size of all storages ever rerun.
-    pub fn total_recomputed_bytes(&self) -> Bytes {
-        Bytes(self.recomputed.load(Relaxed))
+    /// The storage that an id stands for.
+    pub fn storage(&self, id: BufferId) -> Option<StorageRef> {
+        self.inspect(id, PhysicalBuffer::storage)
     }
 
     /// The storage's size, or `None` unless it is resident.
@@ -219,7 +237,7 @@ impl ResidencyManager {
     fn change<T>(
         &self,
         id: BufferId,
-        change: fn(&mut PhysicalBuffer, &Link) -> Result<T, ResidencyError>,
+        change: impl FnOnce(&mut PhysicalBuffer, &Link) -> Result<T, ResidencyError>,
     ) -> Result<T, ResidencyError> {
         let slot = self.slot(id).ok_or(ResidencyError::UnknownBuffer)?;
         let mut slot = slot.lock();

@@ -115,10 +115,6 @@ fn an_only_copy_is_never_released() {
         Err(OnlyCopy)
     ));
     assert!(matches!(
-        rig.manager.drop_for_rerun(resident.1),
-        Err(NoRecipe)
-    ));
-    assert!(matches!(
         rig.manager.release_host(offloaded.1),
         Err(OnlyCopy)
     ));
@@ -197,15 +193,25 @@ fn a_failed_load_gives_no_bytes_and_can_be_tried_again() {
 }
 
 #[test]
-fn a_dropped_storage_is_rerun_on_demand() {
+fn a_dropped_storage_has_no_bytes_until_it_is_refilled() {
     let rig = Rig::with_room_for(0);
     let (key, id) = rig.bound(1);
-    rig.device.set_recipe(key, vec![1; SIZE]);
     rig.manager.drop_for_rerun(id).unwrap();
     assert_eq!(rig.device.allocated(), Bytes::ZERO);
     assert!(matches!(rig.manager.copy_d2h(id), Err(NoDeviceBytes)));
-    assert!(matches!(rig.manager.copy_h2d(id), Err(NoHostBytes)));
+    assert!(matches!(rig.manager.device_storage(id), Err(NoHostBytes)));
+    let result = rig.device.create(vec![1; SIZE]);
+    rig.manager.refill(id, result.key).unwrap();
     rig.assert_holds((key, id), 1);
+}
+
+#[test]
+fn a_storage_that_a_rerun_reads_stays() {
+    let rig = Rig::with_room_for(1);
+    let (_, id) = rig.bound(1);
+    let refused = rig.manager.keeping(&[id], || rig.manager.copy_d2h(id));
+    assert!(matches!(refused, Err(InUse)));
+    rig.evict(id);
 }
 
 #[test]

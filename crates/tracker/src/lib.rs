@@ -26,6 +26,8 @@
 mod identity;
 mod life;
 mod recorder;
+mod rerunnable;
 
 pub use identity::ActivationTracker;
 pub use recorder::TraceRecorder;
+pub use rerunnable::RerunCosts;

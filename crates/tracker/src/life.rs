@@ -11,6 +11,7 @@ pub(crate) struct Life {
     holds: SmallVec<[(usize, usize); 2]>,
     stage: Stage,
     was_out_of_reach: bool,
+    pub(crate) was_used: bool,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -29,6 +30,7 @@ impl Life {
             holds: SmallVec::new(),
             stage: Stage::NeverSaved,
             was_out_of_reach: false,
+            was_used: false,
         }
     }
 

@@ -1,12 +1,14 @@
 //! Builds a trace and its guide from one step's events.
 
 use ebbtide_ir::{
-    Anchor, AnchorKind, Bytes, Event, Guide, Op, OpGuide, StorageId, StorageKey, StorageRef, Trace,
+    Anchor, AnchorKind, Bytes, Event, Guide, Op, OpGuide, Repeatable, StorageId, StorageKey,
+    StorageRef, Trace,
 };
 use smallvec::SmallVec;
 
 use crate::ActivationTracker;
 use crate::life::Life;
+use crate::rerunnable::{RerunCosts, Rerunnable};
 
 /// Records one step. Events in any order give a valid trace.
 ///
@@ -22,6 +24,8 @@ pub struct TraceRecorder {
     /// The inputs of the op that is running, if one is.
     running: Option<Vec<StorageKey>>,
     backward_from: Option<usize>,
+    rerunnable: Rerunnable,
+    rerun_costs: RerunCosts,
 }
 
 impl TraceRecorder {
@@ -29,6 +33,8 @@ impl TraceRecorder {
     pub fn record(&mut self, event: Event<'_>) {
         match event {
             Event::OpBegin { name, inputs } => self.begin_op(name, inputs),
+            Event::Repeatable(op) => self.repeatable(op),
+            Event::Overwriting(storage) => self.overwrite(storage),
             Event::OpEnd { outputs } => self.end_op(outputs),
             Event::Saved(storage) => self.save(storage),
             Event::Used(key) => self.use_saved(key),
@@ -36,6 +42,7 @@ impl TraceRecorder {
                 let op = self.latest_op();
                 if let Some(id) = self.saved_id(key) {
                     self.lives[id.index()].die(op);
+                    self.rerunnable.note_death(id);
                     self.tracker.forget(key);
                 }
             }
@@ -63,6 +70,11 @@ impl TraceRecorder {
         }
     }
 
+    /// Sets what the trace charges for a rerun, beyond the op's own time.
+    pub fn record_rerun_costs(&mut self, costs: RerunCosts) {
+        self.rerun_costs = costs;
+    }
+
     /// How many ops have begun.
     pub fn op_count(&self) -> usize {
         self.ops.len()
@@ -77,6 +89,8 @@ impl TraceRecorder {
             mut guide,
             measured,
             backward_from,
+            rerunnable,
+            rerun_costs,
             ..
         } = self;
         let mut storages = Vec::new();
@@ -96,6 +110,15 @@ impl TraceRecorder {
         }
         for id in guide.ops.iter_mut().flat_map(|op| &mut op.outputs) {
             *id = id.and_then(renumber);
+        }
+        for (index, (op, landmark)) in ops.iter_mut().zip(&guide.ops).enumerate() {
+            // A recipe gives back the op's results, and nothing else that was made meanwhile.
+            let returns_all = (op.creates.iter()).all(|&id| landmark.outputs.contains(&Some(id)));
+            op.rerunnable = Some(returns_all && rerunnable.contains(index));
+            if op.rerunnable == Some(true) {
+                let results = op.creates.iter().map(|id| &storages[id.index()]);
+                op.rerun_overhead_seconds = rerun_costs.of(results);
+            }
         }
         guide.anchors.retain_mut(|anchor| {
             renumber(anchor.storage)
@@ -131,11 +154,9 @@ impl TraceRecorder {
                     .filter(|id| self.lives[id.index()].created < op),
             );
         }
-        // No recipes are captured, so no recorded op may run again.
         self.ops.push(Op {
             name: name.into(),
             reads,
-            rerunnable: Some(false),
             ..Op::default()
         });
         self.guide.ops.push(OpGuide {
@@ -144,6 +165,41 @@ impl TraceRecorder {
         });
         self.measured.push(Bytes::ZERO);
         self.running = Some(inputs.iter().map(|input| input.key).collect());
+    }
+
+    /// What an op writes in place becomes a new storage, so that each has one op that makes it.
+    fn repeatable(&mut self, Repeatable { inputs, target }: Repeatable<'_>) {
+        let op = self.latest_op();
+        if self.running.is_none() {
+            return;
+        }
+        if let Some(target) = target {
+            let old = self.identify(target);
+            let Some(old) = old.filter(|id| !self.lives[id.index()].is_saved()) else {
+                return;
+            };
+            if !inputs.contains(&target) {
+                self.ops[op].reads.retain(|id| *id != old);
+            }
+            self.tracker.forget(target.key);
+            self.rerunnable.note_new(target);
+            if let Some(running) = &mut self.running {
+                running.retain(|&key| key != target.key);
+            }
+        }
+        let inputs = inputs.iter().filter(|&&input| Some(input) != target);
+        self.rerunnable.insert(op, inputs.copied());
+    }
+
+    fn overwrite(&mut self, storage: StorageRef) {
+        // A key that has lost its storage says nothing here, so `identify` must not forget it.
+        let id = self.tracker.get_activation_sid(storage.key);
+        let life = id
+            .filter(|id| self.tracker.storage_sizes()[id.index()] == storage.bytes)
+            .map(|id| &self.lives[id.index()]);
+        let maker = life.filter(|life| !life.was_used).map(|life| life.created);
+        let lives = &self.lives;
+        (self.rerunnable).note_write(storage, maker, |id| lives[id.index()].created);
     }
 
     fn end_op(&mut self, outputs: &[Option<StorageRef>]) {
@@ -155,6 +211,13 @@ impl TraceRecorder {
         existing.extend(keys.filter(|&key| self.saved_id(key).is_some()));
         let ids = self.tracker.register_op_activations(&existing, outputs);
         let op = self.latest_op();
+        for (&output, id) in outputs.iter().zip(&ids) {
+            if let (Some(output), Some(id)) = (output, id)
+                && (self.lives.get(id.index())).is_none_or(|life| life.created == op)
+            {
+                self.rerunnable.note_new(output);
+            }
+        }
         self.lives
             .resize_with(self.tracker.storage_sizes().len(), || Life::new(op, false));
         self.guide.ops[op].outputs = ids;
@@ -173,13 +236,16 @@ impl TraceRecorder {
             self.lives.push(Life::new(self.latest_op(), !just_made));
             self.tracker.register_activation(storage)
         });
+        self.rerunnable.note_save(id);
         self.anchor(AnchorKind::Save(storage.bytes), id);
         self.guide.saves += 1;
     }
 
     fn use_saved(&mut self, key: StorageKey) {
         self.backward_from.get_or_insert(self.running_or_next_op());
+        self.rerunnable.note_use(self.running_or_next_op());
         if let Some(id) = self.saved_id(key) {
+            self.lives[id.index()].was_used = true;
             self.anchor(AnchorKind::Use, id);
         }
     }

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use ebbtide_ir::Bytes;
+use ebbtide_planner::PlanError;
 
 use super::follower::Fit;
 use super::kind::Kind;
@@ -46,11 +47,8 @@ impl Engine {
         self.state.lock().stats.floor_bytes = kind.floor().0;
         measured.unmovable.held = kind.held.0;
         self.review(&kind, kind.floor(), measured)?;
-        let fit = Fit::new(Arc::new(kind), Scale::default(), &self.config)?;
-        let (fits, host_bytes) = (
-            fit.kind.fits(&self.config, fit.scale, &fit.plan),
-            fit.plan.host_bytes(),
-        );
+        let fit = self.fit(kind, Scale::default())?;
+        let (fits, host_bytes) = (fit.fits(&self.config), fit.plan.host_bytes());
 
         let mut state = self.state.lock();
         let is_first = state.repertoire.latest().is_none();
@@ -58,11 +56,7 @@ impl Engine {
         state.repertoire.learn(fit, fits);
         drop(state);
         if is_first {
-            // A little spare keeps replay from growing the pool again when its blocks fall otherwise.
-            self.pager
-                .residency()
-                .pool()
-                .trim(host_bytes + Bytes(host_bytes.0 / 4));
+            self.trim_pool(host_bytes);
         }
         Ok(())
     }
@@ -87,31 +81,45 @@ impl Engine {
         let recorder = running.recorder.as_ref().filter(|_| running.checks);
         let afresh = recorder.map(|recorder| self.recorded_kind(recorder, measured));
         let next = match kind.corrected(afresh, *scale, measured) {
-            Some(new) => {
-                let is_retraced = !Arc::ptr_eq(&new.trace, &kind.trace);
-                Fit::new(
-                    Arc::new(new),
-                    if is_retraced {
-                        Scale::default()
-                    } else {
-                        *scale
-                    },
-                    &self.config,
-                )?
-            }
-            None => fit.clone(),
+            Some((new, scale)) => self.fit(new, scale)?,
+            None => match self.without_banned_ops(kind) {
+                Some(new) => self.fit(new, *scale)?,
+                None => fit.clone(),
+            },
         };
+        if measured.tried > Bytes::ZERO {
+            self.trim_pool(next.scale.apply(next.plan.host_bytes()));
+        }
         let has_changed =
             !Arc::ptr_eq(&next.plan, &fit.plan) && next.plan.schedule() != fit.plan.schedule();
-        let fits = next.kind.fits(&self.config, next.scale, &next.plan);
+        let fits = next.fits(&self.config);
         let floor = next.scale.apply(next.kind.floor()).min(measured.peak);
 
         let mut state = self.state.lock();
         state.stats.replans += u64::from(has_changed);
         state.stats.floor_bytes = floor.0;
+        state.stats.predicted_seconds = fit.seconds;
         state.repertoire.note_replay(kind, next, fits);
         drop(state);
         self.review(kind, floor, measured)
+    }
+
+    fn fit(&self, kind: Kind, scale: Scale) -> Result<Fit, PlanError> {
+        let kind = self.without_banned_ops(&kind).unwrap_or(kind);
+        Fit::new(Arc::new(kind), scale, &self.config)
+    }
+
+    /// `None` if it offers none of them.
+    fn without_banned_ops(&self, kind: &Kind) -> Option<Kind> {
+        let banned = self.pager.banned_among(kind.trace.ops());
+        (!banned.is_empty()).then(|| kind.banning(&banned))
+    }
+
+    /// Gives back the host space that a warmup or a trial took beyond a plan's need.
+    fn trim_pool(&self, planned: Bytes) {
+        // A little spare keeps replay from growing the pool again when its blocks fall otherwise.
+        let pool = self.pager.residency().pool();
+        pool.trim(planned + Bytes(planned.0 / 4));
     }
 
     fn recorded_kind(&self, recorder: &WarmupExecutor, measured: &mut Measurements) -> Kind {

@@ -5,6 +5,8 @@ use std::sync::Arc;
 use ebbtide_ir::Bytes;
 use ebbtide_planner::{Planner, default_planner};
 
+use crate::Verify;
+
 /// An engine's settings.
 #[derive(Clone)]
 #[non_exhaustive]
@@ -17,6 +19,8 @@ pub struct EngineConfig {
     pub planner: Arc<dyn Planner>,
     /// Makes errors of an unreachable budget, a failed offload and a departure from the trace.
     pub strict: bool,
+    /// How much of each rerun is compared with what was dropped.
+    pub verify_reruns: Verify,
 }
 
 impl EngineConfig {
@@ -30,6 +34,7 @@ impl EngineConfig {
             host_cap: Self::DEFAULT_HOST_CAP,
             planner: default_planner(),
             strict: false,
+            verify_reruns: Verify::All,
         }
     }
 }

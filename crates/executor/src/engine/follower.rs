@@ -7,7 +7,7 @@ use ebbtide_planner::PlanError;
 use parking_lot::Mutex;
 
 use super::EngineConfig;
-use super::kind::Kind;
+use super::kind::{Kind, Timed};
 use super::scale::Scale;
 use crate::{Departure, Executor, ExecutorError, Pager, ReplayExecutor};
 
@@ -17,6 +17,7 @@ pub(super) struct Fit {
     pub(super) kind: Arc<Kind>,
     pub(super) scale: Scale,
     pub(super) plan: Arc<Plan>,
+    pub(super) seconds: f64,
 }
 
 impl Fit {
@@ -25,11 +26,19 @@ impl Fit {
         scale: Scale,
         config: &EngineConfig,
     ) -> Result<Self, PlanError> {
+        let Timed { plan, seconds } = kind.plan(config, scale)?;
         Ok(Self {
-            plan: kind.plan(config, scale)?,
             kind,
             scale,
+            plan,
+            seconds,
         })
+    }
+
+    /// Whether a step needs no op events. Without them new gradients cannot be told from the
+    /// rest, so those must fit too.
+    pub(super) fn fits(&self, config: &EngineConfig) -> bool {
+        self.kind.plain_need(self.scale) <= config.budget && self.plan.schedule().is_empty()
     }
 }
 
@@ -54,7 +63,9 @@ impl Follower {
         current: Fit,
         untried: Vec<Fit>,
     ) -> Self {
-        let Fit { kind, scale, plan } = &current;
+        let Fit {
+            kind, scale, plan, ..
+        } = &current;
         let replay = ReplayExecutor::new(
             pager,
             Arc::clone(plan),

@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use ebbtide_ir::{Bytes, Floor, Guide, Limits, Plan, Trace};
-use ebbtide_planner::PlanError;
+use ebbtide_ir::{Bytes, Floor, Guide, Limits, OpIdx, Plan, Trace};
+use ebbtide_planner::{PlanError, simulate};
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
@@ -32,7 +32,14 @@ pub(super) struct Kind {
     /// Kept out of the planner's budget, for fragmentation and overhead.
     margin: Bytes,
     link: f64,
-    plans: Mutex<FxHashMap<Scale, Arc<Plan>>>,
+    plans: Mutex<FxHashMap<Scale, Timed>>,
+}
+
+/// A plan, and how long a step that follows it should take.
+#[derive(Clone)]
+pub(super) struct Timed {
+    pub(super) plan: Arc<Plan>,
+    pub(super) seconds: f64,
 }
 
 fn margin_for(measured: &Measurements) -> Bytes {
@@ -107,9 +114,9 @@ impl Kind {
 
     /// Larger tensors under one budget call for the same moves as the traced ones under a smaller
     /// budget. So a plan for any scale is made from the trace itself, and checked against it.
-    pub(super) fn plan(&self, config: &EngineConfig, scale: Scale) -> Result<Arc<Plan>, PlanError> {
-        if let Some(plan) = self.plans.lock().get(&scale) {
-            return Ok(Arc::clone(plan));
+    pub(super) fn plan(&self, config: &EngineConfig, scale: Scale) -> Result<Timed, PlanError> {
+        if let Some(timed) = self.plans.lock().get(&scale) {
+            return Ok(timed.clone());
         }
         let limits = Limits {
             budget: scale
@@ -127,25 +134,48 @@ impl Kind {
             }),
             outcome => outcome,
         }?);
-        self.plans.lock().insert(scale, Arc::clone(&plan));
-        Ok(plan)
+        let seconds = simulate(&self.trace, &plan, &limits).step_seconds * scale.factor();
+        let timed = Timed { plan, seconds };
+        self.plans.lock().insert(scale, timed.clone());
+        Ok(timed)
     }
 
-    /// Whether a step needs no op events. Without them new gradients cannot be told from the
-    /// rest, so those must fit too.
-    pub(super) fn fits(&self, config: &EngineConfig, scale: Scale, plan: &Plan) -> bool {
-        scale.apply(self.peak) + self.gradients + self.margin <= config.budget
-            && plan.schedule().is_empty()
+    /// The most that a step of this size adds when nothing moves, with its new gradients.
+    pub(super) fn plain_need(&self, scale: Scale) -> Bytes {
+        scale.apply(self.peak) + self.gradients + self.margin
+    }
+
+    /// The same kind, with ops that no plan may rerun.
+    pub(super) fn banning(&self, banned: &[OpIdx]) -> Self {
+        let mut ops = self.trace.ops().to_vec();
+        for op in banned {
+            ops[op.index()].rerunnable = Some(false);
+        }
+        let storages = self.trace.storages().to_vec();
+        let trace = Trace::new(storages, ops, self.trace.backward_from());
+        Self {
+            trace: Arc::new(trace.expect("whether an op may be rerun never invalidates a trace")),
+            ..self.unplanned()
+        }
+    }
+
+    fn unplanned(&self) -> Self {
+        Self {
+            trace: Arc::clone(&self.trace),
+            guide: Arc::clone(&self.guide),
+            plans: Mutex::default(),
+            ..*self
+        }
     }
 
     /// What to plan from instead, after a step that followed this kind at `scale` and may have
-    /// been recorded `afresh`. It is `None` if this kind is still right.
+    /// been recorded `afresh`, and at which scale. It is `None` if this kind is still right.
     pub(super) fn corrected(
         &self,
         afresh: Option<Self>,
         scale: Scale,
         measured: &Measurements,
-    ) -> Option<Self> {
+    ) -> Option<(Self, Scale)> {
         let margin = self.margin.max(margin_for(measured));
         let sizes_differ =
             |old, new: Bytes| differ(scale.apply(old).0 as f64, new.0 as f64, MEMORY_TOLERANCE);
@@ -157,13 +187,15 @@ impl Kind {
                 || sizes_differ(self.floor(), new.floor())
         };
         match afresh.filter(is_outdated_by) {
-            Some(new) => Some(Self { margin, ..new }),
-            None => (margin > self.margin).then(|| Self {
-                trace: Arc::clone(&self.trace),
-                guide: Arc::clone(&self.guide),
-                plans: Mutex::default(),
-                margin,
-                ..*self
+            Some(new) => Some((Self { margin, ..new }, Scale::default())),
+            None => (margin > self.margin).then(|| {
+                (
+                    Self {
+                        margin,
+                        ..self.unplanned()
+                    },
+                    scale,
+                )
             }),
         }
     }

@@ -85,11 +85,8 @@ impl Drop for Leaving<'_> {
 impl Engine {
     /// An engine whose first step will be a warmup.
     pub fn new(device: Arc<dyn Device>, tier: Arc<dyn Tier>, config: EngineConfig) -> Self {
-        let pager = Arc::new(Pager::new(ResidencyManager::new(
-            device,
-            tier,
-            config.host_cap,
-        )));
+        let residency = ResidencyManager::new(device, tier, config.host_cap);
+        let pager = Arc::new(Pager::new(residency).verifying(config.verify_reruns));
         Self {
             pager,
             config: Arc::new(config),
@@ -199,6 +196,8 @@ impl Engine {
     fn abandon_step(&self) {
         let _leaving = Leaving(self);
         let (_, measured) = self.stop_running();
+        // The step has failed already, and a mismatch left waiting would fail the next.
+        let _ = self.pager.finish_checks();
         self.pager.residency().sync_all_transfers();
         self.publish(measured, false);
     }
@@ -206,7 +205,8 @@ impl Engine {
     fn finish_step(&self) -> Result<(), ExecutorError> {
         let _leaving = Leaving(self);
         let (running, mut measured) = self.stop_running();
-        let outcome = self.conclude(&running, &mut measured);
+        let checked = self.pager.finish_checks().map_err(ExecutorError::from);
+        let outcome = checked.and_then(|()| self.conclude(&running, &mut measured));
         self.pager.residency().wait_for_transfers();
         self.publish(measured, matches!(outcome, Ok(true)));
         outcome.map(drop)
@@ -224,10 +224,16 @@ impl Engine {
         state.stats = Stats {
             offloaded_bytes: measured.offloaded.0,
             recomputed_bytes: measured.recomputed.0,
+            trial_bytes: measured.tried.0,
             peak_resident_bytes: measured.peak.0,
             unmanaged_peak_bytes: measured.unmanaged_peak.0,
             unmovable_bytes: measured.unmovable,
             replayed,
+            predicted_seconds: if replayed {
+                state.stats.predicted_seconds
+            } else {
+                0.0
+            },
             ..state.stats
         };
         state.last_step = Some(Arc::new(Mutex::new(measured)));

@@ -20,6 +20,8 @@ pub struct Stats {
     pub floor_bytes: u64,
     /// The time that compute waited for copies.
     pub stall_seconds: f64,
+    /// How long the plan that the step followed said it would take, or zero if it followed none.
+    pub predicted_seconds: f64,
     /// Whether the step followed a plan to its end.
     pub replayed: bool,
     /// How many plans have followed the first, for a new kind of step or as a correction.

@@ -5,7 +5,7 @@ use ebbtide_ir::Event;
 use super::Pager;
 use crate::{Executor, ExecutorError};
 
-/// Paging on demand. It fails only if a use cannot have its bytes.
+/// Paging on demand. It fails only if a use cannot have its bytes, or has had wrong ones.
 impl Executor for Pager {
     fn on_event(&self, event: Event<'_>) -> Result<(), ExecutorError> {
         match event {
@@ -14,11 +14,16 @@ impl Executor for Pager {
                 self.poll(0);
                 self.make_room_unannounced();
             }
+            Event::OpEnd { outputs } => self.end_capture(outputs),
+            Event::Overwriting(storage) => self.before_write(storage),
             Event::Allocating(bytes) => self.make_room(bytes),
             Event::GradientKept(storage) => self.measure().meter.exempt_gradient(storage.bytes),
             Event::Saved(storage) => {
+                let mut recipes = self.recipes.lock();
+                recipes.graph.note_save(storage.key);
                 let id = self.residency.bind(storage);
-                self.state.lock().victims.note_save(id, storage.key);
+                self.state.lock().victims.note_save(id, storage);
+                drop(recipes);
                 self.make_room_unannounced();
             }
             Event::Unmovable(storage, obstacle) => {
@@ -30,7 +35,13 @@ impl Executor for Pager {
             }
             Event::Used(key) => {
                 if let Some(id) = self.residency.lookup(key) {
-                    self.restore(id)?;
+                    self.regenerate(key)?;
+                    self.on_recipes(|recipes, keeper| {
+                        recipes.graph.forget_unsaved(keeper);
+                        recipes.graph.keep(key, keeper);
+                    });
+                    self.fetch(id)?;
+                    self.probe_checksum(id);
                 }
             }
             Event::Written(key) => {
@@ -38,12 +49,8 @@ impl Executor for Pager {
                     self.waiting_for(id, || self.residency.release_host(id))?;
                 }
             }
-            Event::Died(key) => {
-                if let Some(id) = self.residency.lookup(key) {
-                    self.state.lock().victims.remove(id);
-                    self.paging(|| self.waiting_for(id, || self.residency.forget(id)));
-                }
-            }
+            Event::Died(key) => self.after_last_save(key),
+            Event::BackwardEnded => self.finish_checks()?,
             _ => {}
         }
         Ok(())

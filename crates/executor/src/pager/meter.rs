@@ -23,6 +23,7 @@ pub(super) struct Meter {
     old_fragmentation: Bytes,
     old_absent: Bytes,
     absent: Bytes,
+    surplus: Bytes,
     op_started_at: Bytes,
     op_peak: Bytes,
     pub(super) counted: Bytes,
@@ -34,6 +35,8 @@ pub(super) struct Meter {
     pub(super) gradients: Bytes,
     /// The most that any one op has added.
     pub(super) largest_growth: Bytes,
+    /// While above zero, what is allocated is no part of a plain step.
+    pub(super) detours: u32,
 }
 
 impl Meter {
@@ -44,16 +47,22 @@ impl Meter {
             old_fragmentation: usage.fragmentation,
             old_absent: absent,
             largest_growth: self.largest_growth,
+            detours: self.detours,
             ..Self::default()
         };
     }
 
     /// Exact if, since the last reading, there was only compute or only one move.
-    pub(super) fn update(&mut self, Reading { usage, absent }: Reading) {
+    ///
+    /// A plain step would have freed the `surplus`.
+    pub(super) fn update(&mut self, Reading { usage, absent }: Reading, surplus: Bytes) {
         let peak = usage.peak.saturating_sub(self.exempt);
         let absent = growth(&mut self.old_absent, absent);
-        let unmanaged = peak + absent.min(self.absent);
-        self.absent = absent;
+        let unmanaged = match self.detours {
+            0 => (peak + absent.min(self.absent)).saturating_sub(surplus.max(self.surplus)),
+            _ => Bytes::ZERO,
+        };
+        (self.absent, self.surplus) = (absent, surplus);
         self.counted = growth(&mut self.exempt, usage.allocated);
         self.waste = growth(&mut self.old_fragmentation, usage.fragmentation)
             + usage.overhead.min(self.most_overhead);
@@ -73,7 +82,7 @@ impl Meter {
     pub(super) fn next_op(&mut self) -> Bytes {
         let growth = self.op_peak.saturating_sub(self.op_started_at);
         self.largest_growth = self.largest_growth.max(growth);
-        self.op_started_at = self.counted + self.absent;
+        self.op_started_at = (self.counted + self.absent).saturating_sub(self.surplus);
         std::mem::replace(&mut self.op_peak, self.op_started_at)
     }
 }

@@ -1,21 +1,27 @@
 //! The demand-paging core: it holds the budget whatever a step does, with or without a plan.
 
+mod capture;
+mod custody;
 mod events;
 mod meter;
+mod rerun;
 mod step;
 mod timeline;
 mod victims;
 
+use std::mem::take;
+
 use ebbtide_ir::{ActionKind, Bytes, OpIdx, StorageKey};
 use ebbtide_residency::{BufferId, Location, ResidencyError, ResidencyManager, Stream};
-use parking_lot::{Mutex, MutexGuard};
+use parking_lot::{Mutex, MutexGuard, ReentrantMutex};
 use rustc_hash::FxHashSet;
 
-use crate::UnmovableBytes;
+use crate::{UnmovableBytes, Verify};
+use custody::Recipes;
 use meter::{Meter, Reading};
 pub use step::Measurements;
 use step::StepState;
-use timeline::Timeline;
+use timeline::{Charge, Timeline};
 use victims::Victims;
 
 /// Under pressure, polls that are due within this many ops are made early.
@@ -23,10 +29,13 @@ const EARLY_POLL_OPS: u64 = 4;
 
 /// Evicts when memory is short, and reloads when a storage is used.
 ///
-/// It outlives steps, as graphs do. Its lock covers bookkeeping alone, and is never held across
-/// a call into the framework or a wait.
+/// It outlives steps, as graphs do. Its locks are taken in the order of its fields. The last
+/// covers bookkeeping alone, and is never held across a call into the framework or a wait.
 pub struct Pager {
     residency: ResidencyManager,
+    /// Held while a call runs again, so that no other thread runs it too or writes its inputs.
+    rerunning: ReentrantMutex<()>,
+    recipes: Mutex<Recipes>,
     state: Mutex<State>,
 }
 
@@ -53,8 +62,17 @@ impl Pager {
     pub fn new(residency: ResidencyManager) -> Self {
         Self {
             residency,
+            rerunning: ReentrantMutex::default(),
+            recipes: Mutex::default(),
             state: Mutex::default(),
         }
+    }
+
+    /// Sets how much of each rerun is compared with what was dropped.
+    #[must_use]
+    pub fn verifying(mut self, verify: Verify) -> Self {
+        self.recipes.get_mut().verdicts.verify = verify;
+        self
     }
 
     /// The layer that moves the bytes.
@@ -64,12 +82,13 @@ impl Pager {
 
     /// Starts to count memory from its present level, and to hold the growth to `limit`.
     pub fn begin_step(&self, limit: Bytes) {
+        self.take_rerun_totals();
         let step = StepState {
             limit,
             keeps_headroom: true,
             worst_need: limit,
             saved_before: self.residency.total_saved_bytes(),
-            recomputed_before: self.residency.total_recomputed_bytes(),
+            probed: Bytes::ZERO,
             waste: Bytes::ZERO,
             fault: None,
             timeline: Timeline::new(self.residency.tier().stopwatch()),
@@ -86,6 +105,8 @@ impl Pager {
     /// Stops holding the limit. It gives `None` if no step had begun.
     pub fn end_step(&self) -> Option<Measurements> {
         self.on_timeline(Timeline::end);
+        self.stop_capturing();
+        let (recomputed, tried) = self.take_rerun_totals();
         let State { meter, step, .. } = &mut *self.measure();
         let mut step = step.take()?;
         if step.fault.is_some() {
@@ -94,8 +115,11 @@ impl Pager {
         Some(Measurements {
             peak: meter.peak,
             unmanaged_peak: meter.unmanaged_peak,
-            offloaded: self.residency.total_saved_bytes() - step.saved_before,
-            recomputed: self.residency.total_recomputed_bytes() - step.recomputed_before,
+            offloaded: (self.residency.total_saved_bytes() - step.saved_before)
+                .saturating_sub(tried),
+            recomputed,
+            tried,
+            probed: step.probed,
             gradients: meter.gradients,
             waste: step.waste,
             fault: step.fault,
@@ -105,25 +129,22 @@ impl Pager {
         })
     }
 
-    /// Tries one action of a plan. It never evicts another storage, nor goes over the limit.
+    /// Tries one action of a plan. Only a rerun may evict another storage, to make room for its
+    /// temporaries.
     pub(crate) fn attempt(&self, action: ActionKind, id: BufferId) -> Attempt {
         let residency = &self.residency;
         let outcome = match action {
             ActionKind::CopyD2H => residency.copy_d2h(id),
             ActionKind::ReleaseDevice => self.evict(id),
             ActionKind::ReleaseHost => self.waiting_for(id, || residency.release_host(id)),
-            // Whatever has no recipe is offloaded.
-            ActionKind::Drop => self
-                .paging(|| residency.drop_for_rerun(id))
-                .or_else(|_| self.evict(id)),
+            ActionKind::Drop => self.drop_for_rerun(id),
             ActionKind::CopyH2D | ActionKind::Recompute => match residency.locate(id) {
                 Some((Location::Host | Location::Dropped, bytes))
                     if self.shortage(bytes).is_some() =>
                 {
                     return Attempt::NotYet;
                 }
-                Some((Location::Host, _)) => self.paging(|| residency.copy_h2d(id)),
-                Some((Location::Dropped, _)) => self.paging(|| residency.device_storage(id)),
+                Some((Location::Host | Location::Dropped, _)) => self.bring_back_early(id),
                 _ => return Attempt::Done,
             },
         };
@@ -157,10 +178,31 @@ impl Pager {
             .unwrap_or_default()
     }
 
-    fn restore(&self, id: BufferId) -> Result<(), ResidencyError> {
+    fn take_rerun_totals(&self) -> (Bytes, Bytes) {
+        let recipes = &mut *self.recipes.lock();
+        (take(&mut recipes.recomputed), take(&mut recipes.tried))
+    }
+
+    fn bring_back_early(&self, id: BufferId) -> Result<(), ResidencyError> {
+        match self.residency.storage(id) {
+            // Its use will meet the same failure, and can raise it.
+            Some(storage) if self.regenerate(storage.key).is_err() => Ok(()),
+            _ => self.paging(|| self.residency.copy_h2d(id)),
+        }
+    }
+
+    fn forget(&self, storage: StorageKey) {
+        if let Some(id) = self.residency.lookup(storage) {
+            self.state.lock().victims.remove(id);
+            self.paging(|| self.waiting_for(id, || self.residency.forget(id)));
+        }
+    }
+
+    /// Makes a storage that is not dropped safe to read.
+    fn fetch(&self, id: BufferId) -> Result<(), ResidencyError> {
         let bring_back = || self.residency.device_storage(id);
         let outcome = match self.residency.locate(id) {
-            Some((Location::Host | Location::Dropped, bytes)) => {
+            Some((Location::Host, bytes)) => {
                 self.make_room(bytes);
                 self.paging(|| self.stalled(bring_back))
             }
@@ -287,6 +329,17 @@ impl Pager {
         result
     }
 
+    /// Keeps the time and the memory of work that a plain step lacks from the running op.
+    fn charging<T>(&self, charge: Charge, work: impl FnOnce() -> T) -> T {
+        let mut before = Charge::Nobody;
+        self.on_timeline(|timeline, stream| before = timeline.divert(charge, stream));
+        self.measure().meter.detours += 1;
+        let result = work();
+        self.measure().meter.detours -= 1;
+        self.on_timeline(|timeline, stream| _ = timeline.divert(before, stream));
+        result
+    }
+
     fn on_timeline(&self, mark: impl FnOnce(&mut Timeline, Stream)) {
         let stream = self.residency.device().current_stream();
         self.on_step(|step| mark(&mut step.timeline, stream));
@@ -306,7 +359,8 @@ impl Pager {
     fn measure(&self) -> MutexGuard<'_, State> {
         let reading = self.read();
         let mut state = self.state.lock();
-        state.meter.update(reading);
+        let surplus = state.victims.surplus();
+        state.meter.update(reading, surplus);
         state
     }
 }

@@ -4,7 +4,7 @@ use ebbtide_ir::{Bytes, StorageKey};
 use ebbtide_residency::ResidencyError;
 use rustc_hash::FxHashSet;
 
-use super::timeline::Timeline;
+use super::timeline::{Charge, Timeline};
 use crate::UnmovableBytes;
 
 pub(super) struct StepState {
@@ -13,7 +13,8 @@ pub(super) struct StepState {
     /// The highest need that no eviction could meet.
     pub(super) worst_need: Bytes,
     pub(super) saved_before: Bytes,
-    pub(super) recomputed_before: Bytes,
+    /// The size of the storages whose checksums were timed.
+    pub(super) probed: Bytes,
     pub(super) waste: Bytes,
     pub(super) fault: Option<ResidencyError>,
     pub(super) timeline: Timeline,
@@ -29,10 +30,12 @@ pub struct Measurements {
     pub peak: Bytes,
     /// What that would have been, had nothing moved.
     pub unmanaged_peak: Bytes,
-    /// The size of all saves to the host.
+    /// The size of all saves to the host, apart from trials.
     pub offloaded: Bytes,
     /// The size of all storages that were rerun.
     pub recomputed: Bytes,
+    /// The size of the saves that were made only to try a recipe.
+    pub tried: Bytes,
     /// The size of the new gradients, which stopped counting.
     pub gradients: Bytes,
     /// The most that fragmentation and overhead took while memory was short.
@@ -42,6 +45,7 @@ pub struct Measurements {
     /// The saved bytes that could not move, apart from those that the program held.
     pub unmovable: UnmovableBytes,
     pub(crate) last_op_peak: Bytes,
+    pub(super) probed: Bytes,
     pub(super) timeline: Timeline,
 }
 
@@ -53,6 +57,11 @@ impl Measurements {
 
     /// The time that compute waited for copies. It waits for the device.
     pub fn stall_seconds(&mut self) -> f64 {
-        self.timeline.stall_seconds()
+        self.timeline.seconds_of(Charge::Stall)
+    }
+
+    /// It is zero if no checksum was timed. It waits for the device.
+    pub(crate) fn checksum_seconds_per_byte(&mut self) -> f64 {
+        self.timeline.seconds_of(Charge::Probe) / self.probed.0.max(1) as f64
     }
 }

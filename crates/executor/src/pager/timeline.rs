@@ -1,12 +1,16 @@
-//! Divides a step's time among its ops and its stalls.
+//! Divides a step's time among its ops, its stalls and its reruns.
 
 use ebbtide_ir::OpIdx;
 use ebbtide_residency::{Stopwatch, Stream};
 
 #[derive(Clone, Copy, PartialEq)]
-enum Charge {
+pub(super) enum Charge {
     Op(OpIdx),
     Stall,
+    /// Reruns and their checksums.
+    Rerun,
+    /// A checksum made only to be timed.
+    Probe,
     Nobody,
 }
 
@@ -31,6 +35,20 @@ impl Timeline {
         self.resume(stream);
     }
 
+    pub(super) fn is_timing(&self) -> bool {
+        self.running != Charge::Nobody
+    }
+
+    /// Charges another from now on, if ops are being timed, and gives who was charged before.
+    pub(super) fn divert(&mut self, to: Charge, stream: Stream) -> Charge {
+        let before = self.running;
+        if self.is_timing() && to != Charge::Nobody {
+            self.running = to;
+            self.resume(stream);
+        }
+        before
+    }
+
     pub(super) fn begin_stall(&mut self, stream: Stream) {
         self.mark(Charge::Stall, stream);
     }
@@ -40,7 +58,7 @@ impl Timeline {
     }
 
     pub(super) fn end(&mut self, stream: Stream) {
-        if self.running != Charge::Nobody {
+        if self.is_timing() {
             self.mark(Charge::Nobody, stream);
         }
     }
@@ -59,10 +77,10 @@ impl Timeline {
     }
 
     /// It waits for the device.
-    pub(super) fn stall_seconds(&mut self) -> f64 {
+    pub(super) fn seconds_of(&mut self, payer: Charge) -> f64 {
         let intervals = self.charges.iter().zip(self.stopwatch.intervals());
-        let stalls = intervals.filter(|&(&charge, _)| charge == Charge::Stall);
-        stalls.fold(0.0, |total, (_, interval)| total + interval)
+        let charged = intervals.filter(|&(&charge, _)| charge == payer);
+        charged.fold(0.0, |total, (_, interval)| total + interval)
     }
 
     fn mark(&mut self, charge: Charge, stream: Stream) {

@@ -1,11 +1,11 @@
-//! Which saved storage to evict next, and which to look at again.
+//! Which saved or pinned storage to evict next, and which to look at again.
 //!
 //! No event says that the program has let go of a storage, so held ones are polled. Each is
 //! polled less often as it ages, which keeps the cost per op flat however many are held for good.
 
 use std::collections::BTreeSet;
 
-use ebbtide_ir::StorageKey;
+use ebbtide_ir::{Bytes, StorageKey, StorageRef};
 use ebbtide_residency::{BufferId, Location};
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
@@ -21,8 +21,17 @@ enum Rank {
     Held { due: u64 },
 }
 
+#[derive(Clone, Copy, PartialEq)]
+enum Owner {
+    Save,
+    /// A recipe's pin, and perhaps the program.
+    Pin,
+    PinAlone,
+}
+
 struct Entry {
-    key: StorageKey,
+    storage: StorageRef,
+    owner: Owner,
     saved: u64,
     held_since: u64,
     /// `None` while it is off the device.
@@ -35,6 +44,7 @@ pub(super) struct Victims {
     ranked: BTreeSet<(Rank, BufferId)>,
     saves: u64,
     ops: u64,
+    surplus: Bytes,
 }
 
 impl Victims {
@@ -42,16 +52,38 @@ impl Victims {
         self.ops += 1;
     }
 
-    pub(super) fn note_save(&mut self, id: BufferId, key: StorageKey) {
+    /// The size of the storages that only recipes keep, as far as polls have seen.
+    pub(super) fn surplus(&self) -> Bytes {
+        self.surplus
+    }
+
+    pub(super) fn note_save(&mut self, id: BufferId, storage: StorageRef) {
         self.saves += 1;
+        self.set_owner(id, Owner::Save);
         let new = Entry {
-            key,
+            storage,
+            owner: Owner::Save,
             saved: 0,
             held_since: 0,
             rank: None,
         };
         self.entries.entry(id).or_insert(new).saved = self.saves;
         self.note_held(id);
+    }
+
+    pub(super) fn note_pin(&mut self, id: BufferId, storage: StorageRef) {
+        self.note_save(id, storage);
+        self.set_owner(id, Owner::Pin);
+    }
+
+    /// A pinned storage has lost its last save.
+    pub(super) fn note_unsaved(&mut self, id: BufferId) {
+        let owner = if self.is_held(id) {
+            Owner::Pin
+        } else {
+            Owner::PinAlone
+        };
+        self.set_owner(id, owner);
     }
 
     pub(super) fn note_held(&mut self, id: BufferId) {
@@ -77,6 +109,9 @@ impl Victims {
 
     /// Notes where a storage that may move is, and gives its key.
     pub(super) fn note_movable(&mut self, id: BufferId, location: Location) -> Option<StorageKey> {
+        if self.entries.get(&id)?.owner == Owner::Pin {
+            self.set_owner(id, Owner::PinAlone);
+        }
         self.rerank(id, |&mut Entry { saved, .. }| match location {
             Location::Device => Some(Rank::Idle { saved }),
             Location::Both => Some(Rank::Copied { saved }),
@@ -86,6 +121,7 @@ impl Victims {
 
     pub(super) fn remove(&mut self, id: BufferId) {
         self.rerank(id, |_| None);
+        self.set_owner(id, Owner::Save);
         self.entries.remove(&id);
     }
 
@@ -107,6 +143,17 @@ impl Victims {
             .collect()
     }
 
+    fn set_owner(&mut self, id: BufferId, owner: Owner) {
+        if let Some(entry) = self.entries.get_mut(&id) {
+            let surplus = |owner| match owner {
+                Owner::PinAlone => entry.storage.bytes,
+                Owner::Save | Owner::Pin => Bytes::ZERO,
+            };
+            self.surplus = self.surplus + surplus(owner) - surplus(entry.owner);
+            entry.owner = owner;
+        }
+    }
+
     fn rerank(
         &mut self,
         id: BufferId,
@@ -118,6 +165,6 @@ impl Victims {
         }
         entry.rank = rank(entry);
         self.ranked.extend(entry.rank.map(|rank| (rank, id)));
-        Some(entry.key)
+        Some(entry.storage.key)
     }
 }

@@ -7,7 +7,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use ebbtide_ir::{Anchor, AnchorKind, Bytes, Guide, OpIdx, StorageId};
+use ebbtide_ir::{Anchor, AnchorKind, Bytes, Guide, OpGuide, OpIdx, StorageId};
 use ebbtide_residency::BufferId;
 use rustc_hash::FxHashMap;
 
@@ -58,6 +58,11 @@ impl Clock {
 
     pub(super) fn buffer(&self, storage: StorageId) -> Option<BufferId> {
         self.buffers.get(&storage).copied()
+    }
+
+    /// The traced op that is running, if it is one.
+    pub(super) fn running(&self) -> Option<(OpIdx, &OpGuide)> {
+        self.running.map(|op| (op, &self.guide.ops[op.index()]))
     }
 
     pub(super) fn bound(&self) -> impl Iterator<Item = (StorageId, BufferId)> {

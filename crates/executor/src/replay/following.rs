@@ -3,12 +3,14 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use ebbtide_ir::{Action, ActionKind, Plan};
+use ebbtide_ir::{Action, ActionKind, Plan, StorageId, StorageKey, StorageRef};
 use ebbtide_residency::BufferId;
+use rustc_hash::{FxHashMap, FxHashSet};
 use smallvec::SmallVec;
 
 use super::backlog::Backlog;
 use super::clock::{Clock, Phases};
+use crate::recipes::OpTag;
 
 pub(super) type Due = SmallVec<[(ActionKind, BufferId); 8]>;
 
@@ -16,19 +18,53 @@ pub(super) struct Following {
     plan: Arc<Plan>,
     pub(super) clock: Clock,
     pub(super) backlog: Backlog,
+    recomputed: FxHashSet<StorageId>,
+    /// A plan may move what only recipes keep. No save binds those, so they are known by key.
+    results: FxHashMap<StorageKey, StorageId>,
+    pinned: FxHashMap<StorageId, BufferId>,
 }
 
 impl Following {
     pub(super) fn new(plan: Arc<Plan>, clock: Clock) -> Self {
+        let actions = plan.schedule().ops.iter().flat_map(|op| &op.before);
+        let reruns = actions.filter(|action| action.kind == ActionKind::Recompute);
         Self {
+            recomputed: reruns.map(|action| action.storage).collect(),
             plan,
             clock,
             backlog: Backlog::default(),
+            results: FxHashMap::default(),
+            pinned: FxHashMap::default(),
+        }
+    }
+
+    /// The running op, if the plan reruns it. No other is captured: a recipe pins its inputs.
+    pub(super) fn op_to_capture(&self) -> Option<OpTag> {
+        let (index, op) = self.clock.running()?;
+        let is_rerun = (op.outputs.iter().flatten()).any(|id| self.recomputed.contains(id));
+        is_rerun.then(|| OpTag {
+            index,
+            name: op.name.as_str().into(),
+        })
+    }
+
+    pub(super) fn note_results(&mut self, results: &[Option<StorageRef>]) {
+        if let Some((_, op)) = self.clock.running().filter(|_| !self.recomputed.is_empty()) {
+            let traced = results.iter().zip(&op.outputs);
+            self.results
+                .extend(traced.filter_map(|(&result, &id)| Some((result?.key, id?))));
+        }
+    }
+
+    pub(super) fn note_pin(&mut self, storage: StorageKey, buffer: BufferId) {
+        if let Some(&id) = self.results.get(&storage) {
+            self.pinned.insert(id, buffer);
         }
     }
 
     pub(super) fn due_in(&self, phases: Phases) -> Due {
-        let bound = |action: &Action| Some((action.kind, self.clock.buffer(action.storage)?));
+        let buffer = |id| (self.clock.buffer(id)).or_else(|| self.pinned.get(&id).copied());
+        let bound = |action: &Action| Some((action.kind, buffer(action.storage)?));
         self.actions_in(phases).filter_map(bound).collect()
     }
 

@@ -6,7 +6,7 @@ mod following;
 
 use std::sync::Arc;
 
-use ebbtide_ir::{AnchorKind, Bytes, Event, Guide, Plan, StorageKey};
+use ebbtide_ir::{AnchorKind, Bytes, Event, Guide, Plan, Repeatable, StorageKey};
 use parking_lot::{Mutex, MutexGuard};
 use smallvec::SmallVec;
 
@@ -96,12 +96,19 @@ impl ReplayExecutor {
                 state.is_within_op = true;
                 self.advance(state, |clock| clock.begin_op(name))
             }
+            Event::Repeatable(call) => {
+                self.capture(call);
+                Ok(())
+            }
             Event::OpEnd { outputs } => {
                 let lookup = |key| self.pager.residency().lookup(key);
                 let buffers: SmallVec<[_; 4]> =
                     outputs.iter().map(|&output| lookup(output?.key)).collect();
                 let mut state = self.state.lock();
                 state.is_within_op = false;
+                if let Ok(following) = &mut state.following {
+                    following.note_results(outputs);
+                }
                 self.advance(state, |clock| clock.end_op(&buffers))
             }
             Event::Saved(storage) => self.pass(AnchorKind::Save(storage.bytes), storage.key),
@@ -111,6 +118,22 @@ impl ReplayExecutor {
                 Ok(())
             }
             _ => Ok(()),
+        }
+    }
+
+    fn capture(&self, call: Repeatable<'_>) {
+        let state = self.state.lock();
+        let Some(op) = (state.following.as_ref().ok()).and_then(Following::op_to_capture) else {
+            return;
+        };
+        drop(state);
+        self.pager.capture(op, call);
+        if let Ok(following) = &mut self.state.lock().following {
+            for input in call.inputs {
+                if let Some(buffer) = self.pager.residency().lookup(input.key) {
+                    following.note_pin(input.key, buffer);
+                }
+            }
         }
     }
 
@@ -173,9 +196,9 @@ impl ReplayExecutor {
 
 impl Executor for ReplayExecutor {
     fn on_event(&self, event: Event<'_>) -> Result<(), ExecutorError> {
-        // The plan goes first, so that the pager finds nothing to do. But a save must be bound
-        // before the plan can name it.
-        if let Event::Saved(_) = event {
+        // The plan goes first, so that the pager finds nothing to do. But a save must be bound,
+        // and a result must have its recipe, before the plan can name it.
+        if let Event::Saved(_) | Event::OpEnd { .. } = event {
             self.pager.on_event(event)?;
             return Ok(self.follow(event)?);
         }

@@ -2,6 +2,8 @@
 
 #![allow(dead_code, reason = "each test file uses a part")]
 
+pub mod network;
+
 use std::sync::Arc;
 
 use ebbtide_executor::{Engine, EngineConfig, ExecutorError, Stats};
@@ -93,9 +95,6 @@ impl<'a> Program<'a> {
             let contents = vec![id.0 as u8; trace.bytes(id).0 as usize];
             let handle = device.create(contents.clone());
             device.set_held(handle.key, true);
-            if trace.is_rerunnable(at) && storage(id).held.is_empty() {
-                device.set_recipe(handle.key, contents.clone());
-            }
             self.live[id.index()] = Some((handle, contents));
             operands.push(id);
             if storage(id).movable {

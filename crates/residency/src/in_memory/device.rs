@@ -1,38 +1,61 @@
 //! The smallest framework: storages are vectors, and the program says which it holds.
 
+use std::sync::Arc;
+
 use ebbtide_ir::{Bytes, StorageKey, StorageRef};
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
-use crate::{Device, DeviceError, DeviceMemory, RecipeId, SharedBytes, Usage};
+use super::reruns::RerunState;
+use crate::{Device, DeviceError, DeviceMemory, Reruns, SharedBytes, Usage};
 
 /// Fills fresh and freed memory, so that a missing wait shows as wrong bytes.
 const POISON: u8 = 0xDD;
 
 /// A [`Device`] over vectors. Methods panic on a key that is not a live storage's.
-#[derive(Default)]
+///
+/// A clone is another handle to the same device.
+#[derive(Clone, Default)]
 pub struct InMemoryDevice {
-    state: Mutex<State>,
+    pub(super) state: Arc<Mutex<State>>,
 }
 
 #[derive(Default)]
-struct State {
+pub(super) struct State {
     storages: FxHashMap<StorageKey, Storage>,
     /// Reused as an allocator reuses addresses.
     spare_keys: Vec<StorageKey>,
     usage: Usage,
+    pub(super) reruns: RerunState,
 }
 
 #[derive(Default)]
-struct Storage {
-    memory: Option<SharedBytes>,
+pub(super) struct Storage {
+    pub(super) memory: Option<SharedBytes>,
     held: bool,
-    recipe: Option<Vec<u8>>,
+    /// The program, until it destroys the storage, and each pin.
+    pub(super) owners: u32,
+    pub(super) reservations: u32,
 }
 
 impl State {
-    fn storage(&mut self, key: StorageKey) -> &mut Storage {
+    pub(super) fn storage(&mut self, key: StorageKey) -> &mut Storage {
         self.storages.get_mut(&key).expect("the storage is alive")
+    }
+
+    pub(super) fn disown(&mut self, key: StorageKey) {
+        self.storage(key).owners -= 1;
+        if self.storage(key).owners == 0 {
+            self.swap(key, None);
+            self.recycle_if_unused(key);
+        }
+    }
+
+    pub(super) fn recycle_if_unused(&mut self, key: StorageKey) {
+        if self.storage(key).owners + self.storage(key).reservations == 0 {
+            self.storages.remove(&key);
+            self.spare_keys.push(key);
+        }
     }
 
     fn swap(&mut self, key: StorageKey, contents: Option<Vec<u8>>) {
@@ -55,27 +78,21 @@ impl InMemoryDevice {
         let unused = StorageKey(state.storages.len());
         let key = state.spare_keys.pop().unwrap_or(unused);
         let bytes = Bytes(contents.len() as u64);
-        state.storages.insert(key, Storage::default());
+        state.storages.entry(key).or_default().owners = 1;
         state.swap(key, Some(contents));
         StorageRef { key, bytes }
     }
 
-    /// Frees a storage for good.
+    /// Frees a storage for good, once it has no pin.
     pub fn destroy(&self, key: StorageKey) {
         let mut state = self.state.lock();
-        state.swap(key, None);
-        state.storages.remove(&key);
-        state.spare_keys.push(key);
+        state.storage(key).held = false;
+        state.disown(key);
     }
 
     /// Says whether the program can reach a storage, which then may not move.
     pub fn set_held(&self, key: StorageKey, held: bool) {
         self.state.lock().storage(key).held = held;
-    }
-
-    /// Gives a storage a recipe, which produces `contents`.
-    pub fn set_recipe(&self, key: StorageKey, contents: Vec<u8>) {
-        self.state.lock().storage(key).recipe = Some(contents);
     }
 
     /// Whatever is in a storage's memory, or `None` if it has none.
@@ -131,15 +148,7 @@ impl Device for InMemoryDevice {
         true
     }
 
-    fn recipe(&self, storage: StorageKey) -> Option<RecipeId> {
-        let has_recipe = self.state.lock().storage(storage).recipe.is_some();
-        has_recipe.then_some(RecipeId(storage.0 as u64))
-    }
-
-    fn rerun(&self, storage: StorageKey, _recipe: RecipeId) -> Result<(), DeviceError> {
-        let mut state = self.state.lock();
-        let contents = state.storage(storage).recipe.clone();
-        state.swap(storage, contents);
-        Ok(())
+    fn reruns(&self) -> Option<&dyn Reruns> {
+        Some(self)
     }
 }

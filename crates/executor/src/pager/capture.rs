@@ -1,0 +1,161 @@
+//! Keeps the recipe graph true to what the program does, and drops what has a recipe.
+
+use std::thread;
+
+use ebbtide_ir::{Bytes, Op, OpIdx, Repeatable, StorageKey, StorageRef};
+use ebbtide_residency::{BufferId, Location, ResidencyError};
+
+use super::Pager;
+use super::custody::{Keeper, Recipes};
+use super::timeline::Charge;
+use crate::recipes::{Check, OpTag};
+
+/// A recorded step times the checksums of at least this much, so that a plan can price them.
+const CHECKSUM_PROBE: Bytes = Bytes::mib(16);
+
+impl Pager {
+    /// Captures the op that this thread is about to run, unless it has been banned.
+    pub(crate) fn capture(&self, op: OpTag, call: Repeatable<'_>) {
+        self.on_recipes(|recipes, keeper| {
+            if !recipes.verdicts.is_banned(&op)
+                && let Some(recipe) = keeper.reruns().capture()
+            {
+                let id = recipes.graph.begin_call(op, recipe, call, keeper);
+                recipes.capturing.push((thread::current().id(), id));
+            }
+        });
+    }
+
+    /// The ops among these whose reruns have failed, and that no plan should rerun.
+    pub(crate) fn banned_among(&self, ops: &[Op]) -> Vec<OpIdx> {
+        self.recipes.lock().verdicts.banned_among(ops)
+    }
+
+    pub(super) fn end_capture(&self, outputs: &[Option<StorageRef>]) {
+        self.on_recipes(|recipes, keeper| {
+            let is_ours = |&(owner, _): &_| owner == thread::current().id();
+            if let Some(index) = recipes.capturing.iter().position(is_ours) {
+                let (_, id) = recipes.capturing.swap_remove(index);
+                recipes.graph.end_call(id, outputs, keeper);
+            }
+        });
+    }
+
+    /// Lets go of the recipes that no save leads to, as a step ends.
+    pub(super) fn stop_capturing(&self) {
+        self.on_recipes(|recipes, keeper| {
+            for (_, id) in std::mem::take(&mut recipes.capturing) {
+                recipes.graph.end_call(id, &[], keeper);
+            }
+            recipes.graph.forget_unsaved(keeper);
+            recipes.verdicts.round += 1;
+        });
+    }
+
+    /// The write barrier: what calls still read is copied before it changes.
+    pub(super) fn before_write(&self, storage: StorageRef) {
+        let Some(mut keeper) = Keeper::new(self) else {
+            return;
+        };
+        let is_root = keeper.lock().graph.is_root(storage.key);
+        // Another thread may be running a call that reads it.
+        let _no_rerun = is_root.then(|| self.rerunning.lock());
+        let graph = &mut keeper.lock().graph;
+        if graph.is_root(storage.key)
+            && let Ok(copy) = self.duplicate(storage, &mut keeper)
+        {
+            graph.move_root(storage.key, copy, &mut keeper);
+        }
+        graph.retire(storage.key, &mut keeper);
+    }
+
+    /// The last save of a storage is gone, but calls may still read it.
+    pub(super) fn after_last_save(&self, storage: StorageKey) {
+        let outlive = |recipes: &mut Recipes, keeper: &mut Keeper| {
+            recipes.checks.remove(&storage);
+            recipes.lost.remove(&storage);
+            recipes.graph.note_death(storage, keeper);
+            match self.residency.lookup(storage) {
+                Some(id) if recipes.graph.is_root(storage) => {
+                    self.state.lock().victims.note_unsaved(id);
+                }
+                _ => self.forget(storage),
+            }
+        };
+        if self.on_recipes(outlive).is_none() {
+            self.forget(storage);
+        }
+    }
+
+    /// Frees a storage that will be rerun. Whatever has no recipe is offloaded, and so is what has
+    /// one that is yet to be tried.
+    pub(super) fn drop_for_rerun(&self, id: BufferId) -> Result<(), ResidencyError> {
+        let dropped = self.on_recipes(|recipes, keeper| {
+            let storage = self.residency.storage(id)?;
+            let origin = recipes.graph.origin(storage)?;
+            let is_alone = self.residency.locate(id)?.0 == Location::Device;
+            if !is_alone || recipes.checks.contains_key(&storage.key) {
+                return None;
+            }
+            if !self.residency.may_move(id) {
+                return Some(Err(ResidencyError::InUse));
+            }
+            let is_trial = recipes.verdicts.needs_trial(&origin);
+            let coverage = recipes.verdicts.coverage(is_trial);
+            let sum = self.charging(Charge::Rerun, || {
+                keeper.reruns().checksum(storage, coverage)
+            });
+            let check = Check {
+                sum: sum.ok()?,
+                is_trial,
+            };
+            let saved_before = self.residency.total_saved_bytes();
+            let outcome = if is_trial {
+                self.evict(id)
+            } else {
+                self.paging(|| self.residency.drop_for_rerun(id))
+            };
+            recipes.tried += self.residency.total_saved_bytes() - saved_before;
+            // If the host has no room, the bytes on the device serve a trial just as well.
+            if !matches!(outcome, Err(ResidencyError::InUse)) {
+                recipes.checks.insert(storage.key, check);
+                recipes.graph.note_drop(storage.key);
+            }
+            Some(outcome)
+        });
+        dropped.flatten().unwrap_or_else(|| self.evict(id))
+    }
+
+    pub(super) fn probe_checksum(&self, id: BufferId) {
+        let wants_more =
+            self.on_step(|step| step.timeline.is_timing() && step.probed < CHECKSUM_PROBE);
+        if wants_more == Some(true)
+            && let Some(reruns) = self.residency.device().reruns()
+            && let Some(storage) = self.residency.storage(id)
+        {
+            let coverage = self.recipes.lock().verdicts.coverage(false);
+            let sum = self.charging(Charge::Probe, || reruns.checksum(storage, coverage));
+            self.on_step(|step| step.probed += sum.map_or(Bytes::ZERO, |_| storage.bytes));
+        }
+    }
+
+    pub(super) fn duplicate(
+        &self,
+        storage: StorageRef,
+        keeper: &mut Keeper,
+    ) -> Result<StorageRef, ResidencyError> {
+        self.make_room(storage.bytes);
+        let copy = self.charging(Charge::Rerun, || keeper.reruns().duplicate(storage))?;
+        Ok(keeper.adopt(copy))
+    }
+
+    /// It gives `None` if the device cannot rerun.
+    pub(super) fn on_recipes<T>(
+        &self,
+        work: impl FnOnce(&mut Recipes, &mut Keeper) -> T,
+    ) -> Option<T> {
+        let mut keeper = Keeper::new(self)?;
+        let mut recipes = keeper.lock();
+        Some(work(&mut recipes, &mut keeper))
+    }
+}

@@ -1,0 +1,196 @@
+//! Brings dropped storages back by running their calls again, and checks what those give.
+
+use ebbtide_ir::{Bytes, StorageKey, StorageRef};
+use ebbtide_residency::{BufferId, Comparison, Location, ResidencyError};
+use smallvec::SmallVec;
+
+use super::Pager;
+use super::custody::{Keeper, Recipes};
+use super::timeline::Charge;
+use crate::recipes::{CallId, Check, Need};
+
+type Results = Vec<Option<StorageRef>>;
+
+impl Pager {
+    pub(super) fn awaits_rerun(&self, storage: StorageKey) -> bool {
+        self.recipes.lock().checks.contains_key(&storage)
+    }
+
+    /// Reruns a storage if it was dropped. After a trial it may still have to be loaded.
+    pub(super) fn regenerate(&self, storage: StorageKey) -> Result<(), ResidencyError> {
+        let mut outcome = Ok(());
+        // Once is enough, unless another thread changes the graph meanwhile.
+        while outcome.is_ok() && self.awaits_rerun(storage) {
+            let calls = self.recipes.lock().graph.calls_for(storage);
+            if calls.is_empty() {
+                self.recipes.lock().checks.remove(&storage);
+            }
+            outcome = calls.into_iter().try_for_each(|call| self.run_call(call));
+        }
+        let conclude = |recipes: &mut Recipes, keeper: &mut Keeper| match outcome {
+            Ok(()) => (recipes.lost.get(&storage)).map_or(Ok(()), |op| Err(op.gave_other_bytes())),
+            Err(failure) => self.give_up(storage, failure, recipes, keeper),
+        };
+        self.on_recipes(conclude).unwrap_or(Ok(()))
+    }
+
+    /// Raises for any comparison that the device answers late. It waits for the device.
+    pub(crate) fn finish_checks(&self) -> Result<(), ResidencyError> {
+        let conclude = |recipes: &mut Recipes, keeper: &mut Keeper| {
+            if !recipes.verdicts.is_awaiting_device() {
+                return Ok(());
+            }
+            let answers = self.charging(Charge::Rerun, || keeper.reruns().finish_comparisons());
+            let outcome = recipes.verdicts.conclude(answers.as_deref().unwrap_or(&[]));
+            answers?;
+            outcome
+        };
+        self.on_recipes(conclude).unwrap_or(Ok(()))
+    }
+
+    /// A trial falls back on its copy. Anything else keeps its recipe, and may be asked for again.
+    fn give_up(
+        &self,
+        storage: StorageKey,
+        failure: ResidencyError,
+        recipes: &mut Recipes,
+        keeper: &mut Keeper,
+    ) -> Result<(), ResidencyError> {
+        let saved = (self.residency.lookup(storage)).and_then(|id| self.residency.storage(id));
+        if let ResidencyError::RerunFailed { .. } = failure
+            && let Some(origin) = saved.and_then(|saved| recipes.graph.origin(saved))
+        {
+            recipes.verdicts.ban(&origin);
+        }
+        if !(recipes.checks.get(&storage)).is_some_and(|check| check.is_trial) {
+            return Err(failure);
+        }
+        recipes.checks.remove(&storage);
+        recipes.graph.keep(storage, keeper);
+        Ok(())
+    }
+
+    fn run_call(&self, call: CallId) -> Result<(), ResidencyError> {
+        let Some(mut keeper) = Keeper::new(self) else {
+            return Ok(());
+        };
+        let _only_rerun = self.rerunning.lock();
+        let prepared = keeper.lock().graph.prepare(call, &mut keeper);
+        let Some(need) = prepared.map_err(|op| op.failed("found an input lost".into()))? else {
+            return Ok(());
+        };
+        let lookup = |input: &StorageRef| self.residency.lookup(input.key);
+        let inputs: SmallVec<[BufferId; 4]> = need.inputs.iter().filter_map(lookup).collect();
+        self.charging(Charge::Rerun, || {
+            let results = self.residency.keeping(&inputs, || {
+                inputs.iter().try_for_each(|&id| self.fetch(id))?;
+                self.call(&need, &mut keeper)
+            });
+            let mut recipes = keeper.lock();
+            let outcome =
+                results.and_then(|results| self.deliver(call, &results, &mut recipes, &mut keeper));
+            recipes.graph.release_call(call, &mut keeper);
+            outcome
+        })
+    }
+
+    fn call(&self, need: &Need, keeper: &mut Keeper) -> Result<Results, ResidencyError> {
+        let mut inputs = need.inputs.clone();
+        match need.updated {
+            Some(original) => {
+                let writable = self.writable(original, keeper)?;
+                (inputs.iter_mut().filter(|input| **input == original))
+                    .for_each(|input| *input = writable);
+            }
+            None => self.make_room(need.results.iter().flatten().copied().sum::<Bytes>()),
+        }
+        let results = (need.recipe.run(&inputs))
+            .map_err(|error| need.op.failed(format!("failed ({error})")))?;
+        results.iter().flatten().for_each(|&result| {
+            keeper.adopt(result);
+        });
+        let is_as_before = |(index, wanted): (usize, &Option<Bytes>)| {
+            let result = results.get(index).copied().flatten();
+            wanted.is_none() || *wanted == result.map(|result| result.bytes)
+        };
+        if !need.results.iter().enumerate().all(is_as_before) {
+            return Err(need.op.gave_other_bytes());
+        }
+        Ok(results)
+    }
+
+    /// The input itself if nothing else reads it, and otherwise a copy.
+    fn writable(
+        &self,
+        input: StorageRef,
+        keeper: &mut Keeper,
+    ) -> Result<StorageRef, ResidencyError> {
+        let mut recipes = keeper.lock();
+        if recipes.graph.is_spare(input.key) {
+            // The keeper has its pin until the call is over.
+            recipes.graph.retire(input.key, keeper);
+            return Ok(input);
+        }
+        drop(recipes);
+        self.duplicate(input, keeper)
+    }
+
+    fn deliver(
+        &self,
+        call: CallId,
+        results: &[Option<StorageRef>],
+        recipes: &mut Recipes,
+        keeper: &mut Keeper,
+    ) -> Result<(), ResidencyError> {
+        for (index, result) in results.iter().enumerate() {
+            match (*result, recipes.graph.dropped_output(call, index)) {
+                (Some(result), Some(dropped)) => self.refill(dropped, result, recipes, keeper)?,
+                (Some(result), None) => recipes.graph.deliver(call, index, result, keeper),
+                (None, _) => {}
+            }
+        }
+        Ok(())
+    }
+
+    /// A result is used only if it is known to be right, or if a wrong one will still be an error.
+    fn refill(
+        &self,
+        dropped: StorageRef,
+        result: StorageRef,
+        recipes: &mut Recipes,
+        keeper: &mut Keeper,
+    ) -> Result<(), ResidencyError> {
+        let Recipes {
+            graph, verdicts, ..
+        } = recipes;
+        let id = self.residency.lookup(dropped.key);
+        let check = recipes.checks.remove(&dropped.key);
+        let (Some(id), Some(origin), Some(Check { sum, is_trial })) =
+            (id, graph.origin(dropped), check)
+        else {
+            return Err(ResidencyError::UnknownBuffer);
+        };
+        let comparison = sum.compare(result).unwrap_or(Comparison::Different);
+        match comparison {
+            Comparison::Same => verdicts.trust(&origin),
+            Comparison::Different => verdicts.ban(&origin),
+            Comparison::Pending => verdicts.await_device(origin.clone(), is_trial),
+        }
+        if comparison == Comparison::Different && !is_trial {
+            graph.lose(dropped.key, keeper);
+            recipes.lost.insert(dropped.key, origin.op);
+            return Ok(());
+        }
+        if comparison == Comparison::Same || !is_trial {
+            self.paging(|| self.residency.refill(id, result.key))?;
+        }
+        if comparison != Comparison::Different {
+            recipes.recomputed += dropped.bytes;
+        }
+        graph.keep(dropped.key, keeper);
+        if self.residency.locate(id).map(|(location, _)| location) == Some(Location::Device) {
+            self.state.lock().victims.note_held(id);
+        }
+        Ok(())
+    }
+}

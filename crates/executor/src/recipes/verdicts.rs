@@ -1,0 +1,119 @@
+//! What comparing reruns with the bytes that were dropped has shown.
+
+use std::sync::Arc;
+
+use ebbtide_ir::{Op, OpIdx};
+use ebbtide_residency::{Checksum, Coverage, ResidencyError};
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::{OpTag, Origin};
+
+/// Past this many, recipes are tried again: plans that never repeat must not grow the set for ever.
+const MOST_TRUSTED: usize = 1 << 18;
+
+/// How much of each rerun's result is compared with what was dropped. A trial compares all.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Verify {
+    /// Every byte.
+    #[default]
+    All,
+    /// One cache line in sixteen, and others in the next step. It can miss a change to a few
+    /// elements.
+    Sample,
+}
+
+/// What a dropped storage's rerun must match.
+pub(crate) struct Check {
+    pub(crate) sum: Box<dyn Checksum>,
+    /// The bytes were kept too, so a failure costs nothing.
+    pub(crate) is_trial: bool,
+}
+
+#[derive(Default)]
+pub(crate) struct Verdicts {
+    pub(crate) verify: Verify,
+    pub(crate) round: u64,
+    trusted: FxHashSet<u64>,
+    banned: FxHashMap<OpIdx, Arc<str>>,
+    /// Comparisons that the device has yet to answer, and whether each was a trial.
+    pending: Vec<(Origin, bool)>,
+}
+
+impl Verdicts {
+    pub(crate) fn needs_trial(&self, origin: &Origin) -> bool {
+        !self.trusted.contains(&origin.lineage)
+    }
+
+    pub(crate) fn coverage(&self, is_trial: bool) -> Coverage {
+        match self.verify {
+            Verify::Sample if !is_trial => Coverage::Sample { round: self.round },
+            _ => Coverage::All,
+        }
+    }
+
+    pub(crate) fn is_banned(&self, op: &OpTag) -> bool {
+        self.banned.get(&op.index) == Some(&op.name)
+    }
+
+    /// The banned ops that `ops` still offers for reruns.
+    pub(crate) fn banned_among(&self, ops: &[Op]) -> Vec<OpIdx> {
+        let is_offered = |index: OpIdx, name: &str| {
+            (ops.get(index.index()))
+                .is_some_and(|op| op.name == name && op.rerunnable == Some(true))
+        };
+        let banned = self.banned.iter();
+        banned
+            .filter_map(|(&index, name)| is_offered(index, name).then_some(index))
+            .collect()
+    }
+
+    pub(crate) fn trust(&mut self, origin: &Origin) {
+        if self.trusted.len() == MOST_TRUSTED {
+            self.trusted.clear();
+        }
+        self.trusted.insert(origin.lineage);
+    }
+
+    pub(crate) fn ban(&mut self, origin: &Origin) {
+        self.trusted.remove(&origin.lineage);
+        (self.banned).insert(origin.op.index, Arc::clone(&origin.op.name));
+    }
+
+    pub(crate) fn await_device(&mut self, origin: Origin, is_trial: bool) {
+        self.pending.push((origin, is_trial));
+    }
+
+    pub(crate) fn is_awaiting_device(&self) -> bool {
+        !self.pending.is_empty()
+    }
+
+    /// Takes the device's answers. A comparison with no answer counts as failed.
+    pub(crate) fn conclude(&mut self, same: &[bool]) -> Result<(), ResidencyError> {
+        let mut outcome = Ok(());
+        for (index, (origin, is_trial)) in std::mem::take(&mut self.pending).iter().enumerate() {
+            if same.get(index) == Some(&true) {
+                self.trust(origin);
+                continue;
+            }
+            self.ban(origin);
+            if !is_trial {
+                outcome = outcome.and(Err(origin.op.gave_other_bytes()));
+            }
+        }
+        outcome
+    }
+}
+
+impl OpTag {
+    pub(crate) fn gave_other_bytes(&self) -> ResidencyError {
+        self.failed("gave other bytes than in the forward pass".into())
+    }
+
+    pub(crate) fn failed(&self, cause: String) -> ResidencyError {
+        ResidencyError::RerunFailed {
+            op: format!("{} ({})", self.index, self.name),
+            cause,
+        }
+    }
+}

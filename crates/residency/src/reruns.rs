@@ -1,0 +1,88 @@
+//! The framework's side of running ops again. It captures and calls, and decides nothing.
+
+use ebbtide_ir::{StorageKey, StorageRef};
+
+use crate::DeviceError;
+
+/// What a framework implements so that storages can be dropped and computed again.
+///
+/// Calls may send [`Allocating`](ebbtide_ir::Event::Allocating) and no other event. Only
+/// [`Self::unpin`] and [`Self::unreserve`] may wait for a lock that the program can hold.
+pub trait Reruns: Send + Sync {
+    /// Captures the op whose [`Repeatable`](ebbtide_ir::Event::Repeatable) event this thread is
+    /// sending: all its arguments but the bytes of its inputs, and the random state.
+    fn capture(&self) -> Option<Box<dyn Recipe>>;
+
+    /// Keeps a live storage alive. Like a save, a pin does not stop it from moving.
+    fn pin(&self, storage: StorageRef);
+
+    /// Undoes one pin, which may free the storage.
+    fn unpin(&self, storage: StorageKey);
+
+    /// Keeps a live storage's key from being given to another, even after its death.
+    fn reserve(&self, storage: StorageKey);
+
+    /// Undoes one reservation.
+    fn unreserve(&self, storage: StorageKey);
+
+    /// Copies a resident storage that is pinned into a new one, which comes pinned.
+    fn duplicate(&self, storage: StorageRef) -> Result<StorageRef, DeviceError>;
+
+    /// Moves a recipe's result into a freed storage of its size, and leaves `from` with no memory.
+    fn transplant(&self, from: StorageKey, to: StorageKey);
+
+    /// Sums a resident storage that is saved or pinned. It does not wait for the device.
+    fn checksum(
+        &self,
+        storage: StorageRef,
+        coverage: Coverage,
+    ) -> Result<Box<dyn Checksum>, DeviceError>;
+
+    /// For each comparison that was [`Comparison::Pending`] since the last call, in order, whether
+    /// the bytes were the same. It waits for the device once.
+    fn finish_comparisons(&self) -> Result<Vec<bool>, DeviceError> {
+        Ok(Vec::new())
+    }
+
+    /// While this is on, every write must send [`Overwriting`](ebbtide_ir::Event::Overwriting),
+    /// on any thread and between steps too.
+    fn watch_writes(&self, _on: bool) {}
+}
+
+/// One captured call of an op.
+pub trait Recipe: Send + Sync {
+    /// Runs it on resident storages that stand in for its inputs, one for one.
+    ///
+    /// It gives one entry per result, as `OpEnd` did, each with a pin of its own. An op that
+    /// updates an input writes the storage that it is given for it.
+    fn run(&self, inputs: &[StorageRef]) -> Result<Vec<Option<StorageRef>>, DeviceError>;
+}
+
+/// What is remembered of a storage's bytes while they are gone.
+pub trait Checksum: Send {
+    /// Sums a pinned storage of the same size in the same way. It does not wait for the device.
+    fn compare(self: Box<Self>, storage: StorageRef) -> Result<Comparison, DeviceError>;
+}
+
+/// Whether two storages had the same checksum.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Comparison {
+    /// They did.
+    Same,
+    /// They did not.
+    Different,
+    /// The device has yet to say: see [`Reruns::finish_comparisons`].
+    Pending,
+}
+
+/// The bytes that a checksum reads.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Coverage {
+    /// All of them.
+    All,
+    /// At least one cache line in sixteen. Successive rounds choose other lines.
+    Sample {
+        /// Counts steps.
+        round: u64,
+    },
+}
