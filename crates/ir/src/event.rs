@@ -70,7 +70,8 @@ pub enum Event<'a> {
     Saved(StorageRef),
     /// This many saves were made, since the last `Saved` or `Used`, that got no `Saved` event.
     ///
-    /// A framework that leaves out small storages sends this before the next of those two, so
+    /// A framework that leaves out small storages sends this before the next of those two and as
+    /// the step ends, so
     /// that a save keeps its number when a change of shape takes another past the threshold.
     SavesLeftOut(u64),
     /// A storage was saved and can never move. This only feeds the statistics.

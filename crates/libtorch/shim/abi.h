@@ -61,7 +61,7 @@ struct Table {
   Error (*install)(const Callbacks* callbacks);
   Error (*serve_cpu_from)(size_t smallest_bytes);
   Error (*enter)(const void* listener, int32_t device, uint64_t min_bytes, bool watch_ops);
-  Error (*leave)(bool* has_python_saves);
+  Error (*leave)(bool* has_python_saves, uint64_t* left_out);
   void (*begin_skip)();
   void (*end_skip)();
   Error (*busiest_device)(int32_t* device);

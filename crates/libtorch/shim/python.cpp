@@ -12,7 +12,11 @@
 extern "C" int PyGILState_Check();
 #endif
 
-#include <deque>
+#include <c10/util/ScopeExit.h>
+
+#include <map>
+#include <numeric>
+#include <unordered_set>
 
 #include "shim.h"
 
@@ -32,16 +36,42 @@ namespace {
 
 using NodePointer = decltype(torch::autograd::AutogradMeta::grad_fn_);
 
-// Functions with saves that the program still holds. Older ones than these are given up on.
-constexpr size_t kMostWaiting = 16;
-thread_local std::deque<NodePointer> waiting;
-thread_local uint64_t saves_at_last_try = 0;
+// Nodes have one kind of pointer in some versions and another in others.
+template <class Node>
+std::weak_ptr<Node> weaken(const std::shared_ptr<Node>& node) {
+  return node;
+}
+template <class Node>
+c10::weak_intrusive_ptr<Node> weaken(const c10::intrusive_ptr<Node>& node) {
+  return c10::weak_intrusive_ptr<Node>(node);
+}
+
+// A Function with saves that the program may still hold.
+struct Waiting {
+  decltype(weaken(NodePointer())) node;
+  uint64_t since;
+  // Unknown until it has been tried once.
+  std::optional<std::vector<size_t>> unsettled;
+};
+
+// It is tried again once it is this many times older than the wait, which keeps the cost per op flat.
+constexpr uint64_t kAgePerWait = 4;
+// By when each is due. Time passes with saves and Functions, so the order is the same each step.
+thread_local std::multimap<uint64_t, Waiting> waiting;
+thread_local std::unordered_set<uint64_t> nodes_seen;
+// Unpacking a view can run ops, which must not start on the same save again.
+thread_local bool is_adopting = false;
 
 // Needs the GIL.
 bool is_plain(const at::Tensor& tensor) {
   PyObject* object = tensor.unsafeGetTensorImpl()->pyobj_slot()->load_pyobj();
   if (!object) return true;
-  if (std::string_view(Py_TYPE(object)->tp_name) != "Tensor") return false;
+  // A subclass may have the same name, but not the same base too.
+  PyTypeObject* type = Py_TYPE(object);
+  if (std::string_view(type->tp_name) != "Tensor" ||
+      std::string_view(type->tp_base->tp_name) != "torch._C.TensorBase") {
+    return false;
+  }
   auto attributes =
       pybind11::reinterpret_steal<pybind11::object>(PyObject_GenericGetDict(object, nullptr));
   if (!attributes) throw pybind11::error_already_set();
@@ -64,32 +94,46 @@ THPFunction& context_of(Node& node) {
   }
 }
 
-NodePointer python_node_of(const c10::IValue& input) {
-  if (!input.isTensor() || !input.toTensor().defined()) return nullptr;
+NodePointer python_node_of(const at::Tensor& input) {
+  if (!input.defined()) return nullptr;
   // The getter would make a new node for a view that has gone stale.
-  auto* meta = torch::autograd::impl::get_autograd_meta(input.toTensor());
+  auto* meta = torch::autograd::impl::get_autograd_meta(input);
   auto* node = meta ? meta->grad_fn_.get() : nullptr;
   // By name, because the type itself is in libtorch_python, which the shim does not link.
   bool is_python = node && std::string_view(typeid(*node).name()) == "N5torch8autograd6PyNodeE";
   return is_python ? meta->grad_fn_ : nullptr;
 }
 
-// Needs the GIL. Says whether every save is settled, one way or the other.
-bool adopt(const std::shared_ptr<Step>& step, const NodePointer& node) {
-  bool is_settled = true;
-  for (auto& saved : context_of(static_cast<torch::autograd::PyNode&>(*node)).saved_variables) {
-    std::optional<at::Tensor> tensor = saved.get_raw_data();
-    if (!tensor || !tensor->defined() || is_parameter(*tensor) || !is_dense(*tensor)) continue;
-    if (!is_plain(*tensor)) {
-      step->report_unmovable(storage_on(step->device, *tensor), abi::Obstacle::kTagged);
-    } else if (is_in_reach(*tensor)) {
-      is_settled = false;
-    } else if (!guarded([&] { saved.unpack(node); })) {
-      // One that fails to unpack has been written since, and stays for backward to say so.
-      saved.register_hooks(make_save(step));
-    }
+// Needs the GIL. Says whether the save is settled, one way or the other.
+bool adopt(const std::shared_ptr<Step>& step, const NodePointer& node,
+           torch::autograd::SavedVariable& saved) {
+  std::optional<at::Tensor> tensor = saved.get_raw_data();
+  if (!tensor || !tensor->defined() || is_parameter(*tensor) || !is_dense(*tensor)) return true;
+  if (!is_plain(*tensor)) {
+    if (is_module_weight(*tensor)) return true;
+    step->report_unmovable(storage_on(step->device, *tensor), abi::Obstacle::kTagged);
+  } else if (is_in_reach(*tensor)) {
+    return false;
+  } else if (!guarded([&] { saved.unpack(node); })) {
+    // One that fails to unpack has been written since, and stays for backward to say so.
+    saved.register_hooks(make_save(step));
   }
-  return is_settled;
+  return true;
+}
+
+// Needs the GIL. Says whether all its saves are settled.
+bool adopt(const std::shared_ptr<Step>& step, Waiting& function) {
+  NodePointer node = function.node.lock();
+  if (!node) return true;
+  auto& saves = context_of(static_cast<torch::autograd::PyNode&>(*node)).saved_variables;
+  if (!function.unsettled) {
+    function.unsettled.emplace(saves.size());
+    std::iota(function.unsettled->begin(), function.unsettled->end(), 0);
+  }
+  std::erase_if(*function.unsettled, [&](size_t index) {
+    return index >= saves.size() || adopt(step, node, saves[index]);
+  });
+  return function.unsettled->empty();
 }
 
 }  // namespace
@@ -115,33 +159,30 @@ bool may_hook_python_function(const at::RecordFunction& call) {
 }
 
 void adopt_python_saves(const std::shared_ptr<Step>& step, const at::RecordFunction& call) {
-  // Trying again only after a save keeps the GIL off most ops, and the order the same each step.
-  bool is_worth_trying = step->saves != saves_at_last_try;
-  auto consider = [&](const c10::IValue& input) {
+  if (std::exchange(is_adopting, true)) return;
+  auto done = c10::make_scope_exit([] { is_adopting = false; });
+  auto now = [&] { return step->saves + nodes_seen.size(); };
+  for_each_tensor(call.inputs(), [&](const at::Tensor& input) {
     NodePointer node = python_node_of(input);
-    if (!node || step->skips(*node) || std::ranges::count(waiting, node)) return;
-    waiting.push_back(std::move(node));
-    is_worth_trying = true;
-  };
-  for (const c10::IValue& input : call.inputs()) {
-    if (input.isList()) std::ranges::for_each(input.toListRef(), consider);
-    consider(input);
-  }
-  if (waiting.empty() || !is_worth_trying) return;
+    if (!node || step->skips(*node) || !nodes_seen.insert(node->sequence_nr()).second) return;
+    waiting.emplace(now(), Waiting{weaken(node), now()});
+  });
+  uint64_t began = now();
+  if (waiting.empty() || waiting.begin()->first > began) return;
 
   pybind11::gil_scoped_acquire_simple gil;
-  // Dropping a node can run Python code, and that can come back here.
-  for (NodePointer& node : std::exchange(waiting, {})) {
-    if (node.use_count() > 1 && !adopt(step, node)) waiting.push_back(std::move(node));
-  }
-  saves_at_last_try = step->saves;
-  while (waiting.size() > kMostWaiting) {
-    NodePointer oldest = std::move(waiting.front());
-    waiting.pop_front();
+  while (!waiting.empty() && waiting.begin()->first <= began) {
+    Waiting function = std::move(waiting.extract(waiting.begin()).mapped());
+    if (adopt(step, function)) continue;
+    uint64_t due = now() + 1 + (now() - function.since) / kAgePerWait;
+    waiting.emplace(due, std::move(function));
   }
 }
 
-void forget_python_saves() { std::exchange(waiting, {}); }
+void forget_python_saves() {
+  waiting.clear();
+  if (!nodes_seen.empty()) nodes_seen = {};
+}
 #else
 bool has_weak_references(PyObject*) { return false; }
 bool is_module_weight(const at::TensorBase&) { return false; }

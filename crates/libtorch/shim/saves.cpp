@@ -14,10 +14,11 @@ using torch::autograd::SavedVariableHooks;
 
 // Autograd holds an op's input itself, and so sees a later `input.data = other`. Of a result it
 // holds an alias. A result has the newest node, and a tensor with no Python object has no `.data`.
+// A view's node may be the newest too, because it is made again when its base has been written.
 bool is_rebindable_input(const at::Tensor& tensor) {
   if (tensor.is_leaf()) return true;
   return tensor.unsafeGetTensorImpl()->pyobj_slot()->load_pyobj() &&
-         tensor.grad_fn()->sequence_nr() + 1 != at::sequence_number::peek();
+         (tensor.is_view() || tensor.grad_fn()->sequence_nr() + 1 != at::sequence_number::peek());
 }
 
 bool is_same_view(const c10::TensorImpl& a, const c10::TensorImpl& b) {

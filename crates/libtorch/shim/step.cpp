@@ -68,7 +68,7 @@ abi::Error enter(const void* listener, int32_t device, uint64_t min_bytes, bool 
   });
 }
 
-abi::Error leave(bool* has_python_saves) {
+abi::Error leave(bool* has_python_saves, uint64_t* left_out) {
   return guarded([&] {
     std::unique_ptr<Entry> entry(std::exchange(entered, nullptr));
     if (!entry) return;
@@ -79,6 +79,7 @@ abi::Error leave(bool* has_python_saves) {
     }
     forget_python_saves();
     *has_python_saves = entry->step->has_python_saves;
+    *left_out = entry->step->saves_left_out.exchange(0);
     std::string error = entry->step->latched();
     TORCH_CHECK(error.empty(), error);
   });

@@ -99,7 +99,7 @@ pub(crate) struct Table {
     pub(crate) install: extern "C" fn(&'static Callbacks) -> Status,
     pub(crate) serve_cpu_from: unsafe extern "C" fn(usize) -> Status,
     pub(crate) enter: unsafe extern "C" fn(Listener, i32, u64, bool) -> Status,
-    pub(crate) leave: extern "C" fn(&mut bool) -> Status,
+    pub(crate) leave: extern "C" fn(&mut bool, &mut u64) -> Status,
     pub(crate) begin_skip: extern "C" fn(),
     pub(crate) end_skip: extern "C" fn(),
     pub(crate) busiest_device: extern "C" fn(&mut i32) -> Status,

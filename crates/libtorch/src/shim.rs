@@ -4,6 +4,7 @@ use std::marker::PhantomData;
 use std::path::Path;
 use std::sync::Arc;
 
+use ebbtide_ir::Event;
 use ebbtide_residency::DeviceError;
 use parking_lot::Mutex;
 
@@ -140,7 +141,7 @@ impl Shim {
         device.begin_step(&sink, watch_ops);
         let listener = Box::into_raw(Box::new(Listener {
             device: Arc::clone(device),
-            sink,
+            sink: Arc::clone(&sink),
         }));
         let min_bytes = device.min_bytes();
         // SAFETY: the shim owns the listener from here, and hands it to `drop_listener` once.
@@ -149,6 +150,7 @@ impl Shim {
         Ok(Observation {
             shim: self,
             device: Arc::clone(device),
+            sink,
             stays_on_its_thread: PhantomData,
         })
     }
@@ -167,6 +169,7 @@ impl Shim {
 pub struct Observation {
     shim: Shim,
     device: Arc<TorchDevice>,
+    sink: Arc<dyn EventSink>,
     stays_on_its_thread: PhantomData<*const ()>,
 }
 
@@ -175,8 +178,10 @@ impl Observation {
     ///
     /// It says whether the step had saves that can be seen only while ops are watched.
     pub fn end(self) -> Result<bool, ShimError> {
-        let mut needs_ops = false;
-        (self.shim.0.leave)(&mut needs_ops).check()?;
+        let (mut needs_ops, mut left_out) = (false, 0);
+        (self.shim.0.leave)(&mut needs_ops, &mut left_out).check()?;
+        (self.sink.on_event(Event::SavesLeftOut(left_out)))
+            .map_err(|error| ShimError::Torch(error.to_string()))?;
         Ok(needs_ops)
     }
 }
@@ -185,7 +190,7 @@ impl Drop for Observation {
     fn drop(&mut self) {
         self.device.end_step();
         // After `end` this does nothing. Otherwise the step is being abandoned for another error.
-        let _ = (self.shim.0.leave)(&mut false);
+        let _ = (self.shim.0.leave)(&mut false, &mut 0);
     }
 }
 

@@ -38,7 +38,7 @@ pub(crate) fn require_feasible(trace: &Trace, limits: &Limits) -> Result<(), Pla
 }
 
 /// The name of the planner to use when the user names none.
-pub const DEFAULT_PLANNER: &str = "overlap";
+pub const DEFAULT_PLANNER: &str = "joint";
 
 type Constructor = fn() -> Arc<dyn Planner>;
 

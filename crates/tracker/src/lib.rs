@@ -27,6 +27,7 @@ mod identity;
 mod life;
 mod recorder;
 mod rerunnable;
+mod timing;
 
 pub use identity::ActivationTracker;
 pub use recorder::TraceRecorder;

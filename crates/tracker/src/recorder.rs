@@ -9,6 +9,7 @@ use smallvec::SmallVec;
 use crate::ActivationTracker;
 use crate::life::Life;
 use crate::rerunnable::{RerunCosts, Rerunnable};
+use crate::timing::Likeness;
 
 /// Records one step. Events in any order give a valid trace.
 ///
@@ -26,6 +27,7 @@ pub struct TraceRecorder {
     backward_from: Option<usize>,
     rerunnable: Rerunnable,
     rerun_costs: RerunCosts,
+    likeness: Likeness,
 }
 
 impl TraceRecorder {
@@ -80,7 +82,8 @@ impl TraceRecorder {
         self.ops.len()
     }
 
-    /// Ends the step. An op that `seconds` has no usable time for takes none.
+    /// Ends the step. An op that `seconds` has no usable time for takes none, and ops that repeat,
+    /// as in a stack of layers, take their median.
     pub fn finish(self, seconds: &[f64]) -> (Trace, Guide) {
         let Self {
             tracker,
@@ -91,6 +94,7 @@ impl TraceRecorder {
             backward_from,
             rerunnable,
             rerun_costs,
+            likeness,
             ..
         } = self;
         let mut storages = Vec::new();
@@ -125,12 +129,8 @@ impl TraceRecorder {
                 .map(|id| anchor.storage = id)
                 .is_some()
         });
-        for (op, &seconds) in ops.iter_mut().zip(seconds) {
-            op.seconds = if seconds.is_finite() {
-                seconds.max(0.0)
-            } else {
-                0.0
-            };
+        for (op, seconds) in ops.iter_mut().zip(likeness.steady(seconds)) {
+            op.seconds = seconds;
         }
 
         let backward_from = backward_from.unwrap_or(ops.len());
@@ -163,6 +163,7 @@ impl TraceRecorder {
             name: name.into(),
             outputs: SmallVec::new(),
         });
+        self.likeness.begin_op(name, inputs);
         self.measured.push(Bytes::ZERO);
         self.running = Some(inputs.iter().map(|input| input.key).collect());
     }
@@ -206,6 +207,7 @@ impl TraceRecorder {
         let Some(mut existing) = self.running.take() else {
             return;
         };
+        self.likeness.add_operands(outputs.iter().flatten());
         // Autograd saves an op's results before the op ends, and that registered them.
         let keys = outputs.iter().flatten().map(|output| output.key);
         existing.extend(keys.filter(|&key| self.saved_id(key).is_some()));

@@ -33,6 +33,10 @@ impl Engine {
                 self.state.lock().repertoire.note_stranger();
                 // Its floor is unknown until its kind has been recorded.
                 self.review_faults(measured)?;
+                let (budget, peak) = (self.config.budget, measured.peak);
+                if peak > budget && measured.fault.is_none() && running.watch == Watch::Ops {
+                    self.state.lock().warn(Warning::Overshoot { budget, peak });
+                }
             }
         }
         Ok(false)

@@ -11,6 +11,10 @@ use super::kind::{Kind, Timed};
 use super::scale::Scale;
 use crate::{Departure, Executor, ExecutorError, Pager, ReplayExecutor};
 
+/// When early saves do not grow with the batch, the step's size creeps up from save to save. After
+/// a new plan, the next waits until the step is this many times further on.
+const PLANNING_BACKOFF: u64 = 4;
+
 /// A kind of step, at a size, with the plan for that size.
 #[derive(Clone)]
 pub(super) struct Fit {
@@ -52,6 +56,9 @@ struct State {
     current: Fit,
     /// The other kinds that the step may turn out to be, the likeliest last.
     untried: Vec<Fit>,
+    saves: u64,
+    /// The saves that must have been seen before the planner is asked again.
+    plans_from: u64,
     /// The step goes on with the plan that it has, and this is raised at its end.
     failure: Option<PlanError>,
 }
@@ -78,6 +85,8 @@ impl Follower {
             state: Mutex::new(State {
                 current,
                 untried,
+                saves: 0,
+                plans_from: 0,
                 failure: None,
             }),
         }
@@ -108,11 +117,18 @@ impl Follower {
         let Some(wanted) = self.wanted_scale() else {
             return;
         };
-        let state = self.state.lock();
+        let mut state = self.state.lock();
+        state.saves += 1;
         if state.current.scale.serves(wanted) || state.failure.is_some() {
             return;
         }
         let kind = Arc::clone(&state.current.kind);
+        if !kind.has_plan(wanted) {
+            if state.saves < state.plans_from {
+                return;
+            }
+            state.plans_from = state.saves * PLANNING_BACKOFF;
+        }
         drop(state);
         match Fit::new(kind, wanted, &self.config) {
             Ok(fit) => _ = self.switch_to(fit),

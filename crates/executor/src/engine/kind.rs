@@ -19,6 +19,9 @@ const TIME_TOLERANCE: f64 = 1.25;
 /// The same for the peak and the floor.
 const MEMORY_TOLERANCE: f64 = 1.1;
 
+/// Enough for sizes that vary tenfold.
+const MOST_PLANS: usize = 48;
+
 /// The margin grows in steps of this, so that corrections soon end.
 const MARGIN_STEP: Bytes = Bytes::mib(2);
 
@@ -42,8 +45,8 @@ pub(super) struct Timed {
     pub(super) seconds: f64,
 }
 
-fn margin_for(measured: &Measurements) -> Bytes {
-    Bytes(measured.waste.0.next_multiple_of(MARGIN_STEP.0))
+fn margin_for(waste: Bytes) -> Bytes {
+    Bytes(waste.0.next_multiple_of(MARGIN_STEP.0))
 }
 
 fn differ(a: f64, b: f64, tolerance: f64) -> bool {
@@ -80,7 +83,7 @@ impl Kind {
             trace: Arc::new(trace),
             guide: Arc::new(guide),
             gradients: measured.gradients,
-            margin: margin_for(measured),
+            margin: margin_for(measured.waste),
             link: link.unwrap_or(UNMEASURED_LINK),
             plans: Mutex::default(),
         }
@@ -112,6 +115,10 @@ impl Kind {
         }
     }
 
+    pub(super) fn has_plan(&self, scale: Scale) -> bool {
+        self.plans.lock().contains_key(&scale)
+    }
+
     /// Larger tensors under one budget call for the same moves as the traced ones under a smaller
     /// budget. So a plan for any scale is made from the trace itself, and checked against it.
     pub(super) fn plan(&self, config: &EngineConfig, scale: Scale) -> Result<Timed, PlanError> {
@@ -136,7 +143,15 @@ impl Kind {
         }?);
         let seconds = simulate(&self.trace, &plan, &limits).step_seconds * scale.factor();
         let timed = Timed { plan, seconds };
-        self.plans.lock().insert(scale, timed.clone());
+        let mut plans = self.plans.lock();
+        if plans.len() == MOST_PLANS {
+            let furthest = plans
+                .keys()
+                .copied()
+                .max_by_key(|other| other.distance(scale));
+            plans.retain(|other, _| Some(*other) != furthest);
+        }
+        plans.insert(scale, timed.clone());
         Ok(timed)
     }
 
@@ -176,7 +191,11 @@ impl Kind {
         scale: Scale,
         measured: &Measurements,
     ) -> Option<(Self, Scale)> {
-        let margin = self.margin.max(margin_for(measured));
+        // Each change means a new plan and new trials, so it allows for some more growth.
+        let margin = match margin_for(measured.waste) {
+            needed if needed > self.margin => margin_for(measured.waste + Bytes(needed.0 / 8)),
+            _ => self.margin,
+        };
         let sizes_differ =
             |old, new: Bytes| differ(scale.apply(old).0 as f64, new.0 as f64, MEMORY_TOLERANCE);
         let is_outdated_by = |new: &Self| {

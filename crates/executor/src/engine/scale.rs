@@ -22,6 +22,10 @@ impl Scale {
         (wanted.0..=wanted.0 + 1).contains(&self.0)
     }
 
+    pub(super) fn distance(self, other: Self) -> u32 {
+        self.0.abs_diff(other.0)
+    }
+
     pub(super) fn factor(self) -> f64 {
         RUNG.powi(self.0)
     }

@@ -84,6 +84,7 @@ impl Pager {
     pub fn begin_step(&self, limit: Bytes) {
         self.take_rerun_totals();
         let step = StepState {
+            budget: limit,
             limit,
             keeps_headroom: true,
             worst_need: limit,
@@ -167,7 +168,7 @@ impl Pager {
     pub(crate) fn set_plan_limit(&self, limit: Option<Bytes>) {
         self.on_step(|step| {
             step.keeps_headroom = limit.is_none();
-            step.limit = limit.unwrap_or(step.limit);
+            step.limit = limit.unwrap_or(step.budget);
         });
     }
 

@@ -102,7 +102,7 @@ impl Pager {
                 (inputs.iter_mut().filter(|input| **input == original))
                     .for_each(|input| *input = writable);
             }
-            None => self.make_room(need.results.iter().flatten().copied().sum::<Bytes>()),
+            None => self.make_room(need.room),
         }
         let results = (need.recipe.run(&inputs))
             .map_err(|error| need.op.failed(format!("failed ({error})")))?;

@@ -8,6 +8,8 @@ use super::timeline::{Charge, Timeline};
 use crate::UnmovableBytes;
 
 pub(super) struct StepState {
+    pub(super) budget: Bytes,
+    /// The budget, or more under a plan whose floor is above it.
     pub(super) limit: Bytes,
     pub(super) keeps_headroom: bool,
     /// The highest need that no eviction could meet.

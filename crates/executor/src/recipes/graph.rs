@@ -52,6 +52,8 @@ pub(crate) struct Need {
     pub(crate) updated: Option<StorageRef>,
     /// The size of each result that is still wanted.
     pub(crate) results: SmallVec<[Option<Bytes>; 2]>,
+    /// The size of all its results.
+    pub(crate) room: Bytes,
 }
 
 struct Value {
@@ -89,6 +91,7 @@ struct Call {
     inputs: SmallVec<[ValueId; 4]>,
     updated: Option<ValueId>,
     outputs: SmallVec<[Option<ValueId>; 2]>,
+    room: Bytes,
     /// Its outputs that still name it as their maker, plus one while it runs.
     owners: u32,
 }
@@ -128,6 +131,7 @@ impl Graph {
             updated: updated.map(|index| inputs[index]),
             inputs,
             outputs: SmallVec::new(),
+            room: Bytes::ZERO,
             owners: 1,
         })
     }
@@ -156,6 +160,7 @@ impl Graph {
             self.calls[id].owners += u32::from(value.is_some());
             self.calls[id].outputs.push(value);
         }
+        self.calls[id].room = outputs.iter().flatten().map(|output| output.bytes).sum();
         self.release_call(id, custody);
     }
 
@@ -321,6 +326,7 @@ impl Graph {
             inputs: inputs.ok_or_else(|| call.op.clone())?,
             updated: call.updated.and_then(|input| self.values[input].storage()),
             results: call.outputs.iter().map(size_if_wanted).collect(),
+            room: call.room,
         };
         self.calls[id].owners += 1;
         for input in &need.inputs {

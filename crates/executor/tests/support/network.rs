@@ -177,7 +177,7 @@ impl Network {
                 reruns.fetch_add(1, Relaxed);
                 Ok(compute(index, count, inputs))
             });
-            self.device.offer(kernel);
+            self.device.offer(kernel, target.map(|_| 0));
             let call = Repeatable { inputs, target };
             self.engine.on_event(Event::Repeatable(call))?;
         }

@@ -12,7 +12,7 @@ pub type Kernel = Arc<dyn Fn(&[Vec<u8>]) -> Result<Vec<Vec<u8>>, DeviceError> + 
 
 #[derive(Default)]
 pub(super) struct RerunState {
-    offered: Option<Kernel>,
+    offered: Option<(Kernel, Option<usize>)>,
     is_watching_writes: bool,
     /// `None` while comparisons answer at once.
     deferred: Option<Vec<bool>>,
@@ -20,8 +20,10 @@ pub(super) struct RerunState {
 
 impl InMemoryDevice {
     /// Sets what [`Reruns::capture`] captures: call it before sending `Repeatable`.
-    pub fn offer(&self, kernel: Kernel) {
-        self.state.lock().reruns.offered = Some(kernel);
+    ///
+    /// An op that works in place puts its one result in the input at index `updated`.
+    pub fn offer(&self, kernel: Kernel, updated: Option<usize>) {
+        self.state.lock().reruns.offered = Some((kernel, updated));
     }
 
     /// Makes comparisons answer late, as a GPU's do.
@@ -42,8 +44,8 @@ impl InMemoryDevice {
 
 impl Reruns for InMemoryDevice {
     fn capture(&self) -> Option<Box<dyn Recipe>> {
-        let kernel = self.state.lock().reruns.offered.take()?;
-        Some(Box::new(Captured(self.clone(), kernel)))
+        let (kernel, updated) = self.state.lock().reruns.offered.take()?;
+        Some(Box::new(Captured(self.clone(), kernel, updated)))
     }
 
     fn pin(&self, storage: StorageRef) {
@@ -87,13 +89,18 @@ impl Reruns for InMemoryDevice {
     }
 }
 
-struct Captured(InMemoryDevice, Kernel);
+struct Captured(InMemoryDevice, Kernel, Option<usize>);
 
 impl Recipe for Captured {
     fn run(&self, inputs: &[StorageRef]) -> Result<Vec<Option<StorageRef>>, DeviceError> {
-        let Self(device, kernel) = self;
+        let Self(device, kernel, updated) = self;
         let contents = inputs.iter().map(|&input| device.contents(input));
         let results = kernel(&contents.collect::<Result<Vec<_>, _>>()?)?;
+        if let Some(target) = updated.map(|index| inputs[index]) {
+            device.write(target.key, &results[0]);
+            device.pin(target);
+            return Ok(vec![Some(target)]);
+        }
         Ok((results.into_iter())
             .map(|result| Some(device.create(result)))
             .collect())
