@@ -112,7 +112,7 @@ abi::Error capture(void** captured) {
     auto recipe = std::make_unique<Recipe>(Recipe{
         .handle = op.handle,
         .device = device,
-        .arguments = {call.inputs().begin(), call.inputs().end()},
+        .arguments = std::vector<c10::IValue>(call.inputs().begin(), call.inputs().end()),
         .random_state = random_state_of(*offer),
         .generator = op.generator,
     });
