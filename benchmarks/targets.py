@@ -74,7 +74,7 @@ def judge(workload: str, args: argparse.Namespace) -> bool:
             f"{row['seconds']:.4f}",
             f"{row['time_ratio']:.3f}",
             f"{time_ratio:.2f}",
-            f"{row['offloaded_mib']:.0f}",
+            f"{row['offloaded_mib'] + row['recomputed_mib']:.0f}",
             f"{row['stall_seconds']:.3f}",
             f"MISSED {', '.join(missed)}" if missed else "met",
         ]

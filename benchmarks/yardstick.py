@@ -40,6 +40,7 @@ RETURN_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": "65536"}
 KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
 UNTIMED_ROUNDS = 3
 MANY_ROUNDS = 100
+EVERY_BLOCK = sys.maxsize
 
 Row = dict[str, Any]
 
@@ -50,7 +51,7 @@ class Variant:
 
     workload: str
     set_to_none: bool
-    checkpoint: bool = False
+    checkpointed_blocks: int = 0
     budget_mib: int | None = None
     planner: str | None = None
 
@@ -80,11 +81,10 @@ def load_workload(spec: str) -> Workload:
 
 
 def make_scope(variant: Variant, workload: Workload) -> Any:
-    if variant.checkpoint:
-        for block in workload.blocks:
-            block.forward = functools.partial(
-                checkpoint, block.forward, use_reentrant=False
-            )
+    for block in workload.blocks[: variant.checkpointed_blocks]:
+        block.forward = functools.partial(
+            checkpoint, block.forward, use_reentrant=False
+        )
     if variant.budget_mib is None:
         return contextlib.nullcontext()
     from ebbtide import OffloadConfig, OffloadSession
@@ -99,6 +99,8 @@ def make_scope(variant: Variant, workload: Workload) -> Any:
 def session_columns(stats: Any) -> Row:
     return {
         "offloaded_mib": round(stats.offloaded_bytes / MIB, 1),
+        "recomputed_mib": round(stats.recomputed_bytes / MIB, 1),
+        "predicted_seconds": round(stats.predicted_seconds, 4),
         "floor_mib": round(stats.floor_bytes / MIB, 1),
         "stall_seconds": round(stats.stall_seconds, 4),
         "replayed": stats.replayed,
@@ -199,6 +201,15 @@ def lowest_peak_mib(variant: Variant) -> float:
     return worker.steps[0].peak_mib
 
 
+def take_turns(workers: list[Worker], rounds: int) -> None:
+    name = workers[0].variant.workload
+    for _ in trange(UNTIMED_ROUNDS + rounds, desc=name, leave=False, disable=None):
+        for worker in workers:
+            worker.step()
+    for worker in workers:
+        worker.process.communicate()
+
+
 def compare(
     workload: str,
     shares: list[float],
@@ -208,18 +219,14 @@ def compare(
 ) -> dict[str, Row]:
     """Return a row for each variant; a share is a budget over the plain peak."""
     variant = functools.partial(Variant, workload, set_to_none)
-    peers = {"plain": variant(), "checkpoint": variant(checkpoint=True)}
+    peers = {"plain": variant(), "checkpoint": variant(EVERY_BLOCK)}
     peaks = {name: lowest_peak_mib(peer) for name, peer in peers.items()}
     workers = {name: Worker(peer, KEEP_FREED_MEMORY) for name, peer in peers.items()}
     for share in shares:
         budget = max(1, int(share * peaks["plain"]))
         ours = variant(budget_mib=budget, planner=planner)
         workers[f"ebbtide {share}"] = Worker(ours, {})
-    for _ in trange(UNTIMED_ROUNDS + rounds, desc=workload, leave=False, disable=None):
-        for worker in workers.values():
-            worker.step()
-    for worker in workers.values():
-        worker.process.communicate()
+    take_turns(list(workers.values()), rounds)
     return {
         name: worker.row(workers["plain"], peaks.get(name))
         for name, worker in workers.items()

@@ -44,9 +44,23 @@ def test_the_yardstick_compares_every_variant(tmp_path, import_benchmark):
     assert list(rows) == ["plain", "checkpoint", "ebbtide 0.5"]
     assert all(row["same_gradients"] for row in rows.values())
     plain, _, ours = rows.values()
-    assert ours["offloaded_mib"] > 0
+    assert ours["offloaded_mib"] + ours["recomputed_mib"] > 0
     assert ours["gradient_mib"] > 0
     assert ours["peak_mib"] < plain["peak_mib"]
+
+
+def test_the_frontier_is_measured_and_drawn(tmp_path, import_benchmark):
+    (file := tmp_path / "tiny.py").write_text(TINY_WORKLOAD)
+    frontier = import_benchmark("frontier")
+
+    targets = [frontier.Target("recompute", 0.6, None)]
+    measured = frontier.measure(f"{file}:tiny", targets, rounds=1, peers=[])
+    frontier.draw(measured, tmp_path / "plot.svg")
+
+    (ours,) = measured.ours.values()
+    assert ours["same_gradients"] and ours["recomputed_mib"] > 0
+    assert 0 < ours["blocks_needed"] <= 6
+    assert "checkpointing" in (tmp_path / "plot.svg").read_text()
 
 
 @pytest.mark.parametrize("name", ["dispatch-bound", "resnet50", "bert", "vit", "unet"])

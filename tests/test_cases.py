@@ -1,5 +1,6 @@
 """Programs of kinds that broke other offloaders, each compared bit for bit."""
 
+import itertools
 import subprocess
 import sys
 from pathlib import Path
@@ -8,10 +9,12 @@ import pytest
 
 CASES = Path(__file__).parent / "cases"
 EVERYTHING_FITS = 4096
+PLANNERS = ["greedy", "overlap", "recompute", "joint"]
+# When everything fits, every planner gives the same empty plan.
+SETTINGS = [*itertools.product(PLANNERS, [2, 8]), ("joint", EVERYTHING_FITS)]
 
 
-@pytest.mark.parametrize("budget_mb", [2, 8, EVERYTHING_FITS])
-@pytest.mark.parametrize("planner", ["greedy", "overlap"])
+@pytest.mark.parametrize(("planner", "budget_mb"), SETTINGS)
 def test_every_case_passes(planner, budget_mb):
     files = sorted(CASES.glob("cases_*.py"))
     if budget_mb == EVERYTHING_FITS:

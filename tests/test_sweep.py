@@ -3,12 +3,14 @@
 import subprocess
 import sys
 
+import pytest
 from support import ROOT, run_python
 
 
-def test_the_quick_part_keeps_its_bits_and_moves_bytes():
+@pytest.mark.parametrize("planner", ["recompute", "joint"])
+def test_the_quick_part_keeps_its_bits_and_moves_bytes(planner):
     result = subprocess.run(
-        [sys.executable, "-m", "sweep", "--quick"],
+        [sys.executable, "-m", "sweep", "--quick", "--planner", planner],
         cwd=ROOT / "tests",
         capture_output=True,
         text=True,
@@ -45,13 +47,13 @@ def test_each_fault_is_reported_by_name_and_the_rest_still_run():
             return lambda: Program(forward, (torch.randn(64, requires_grad=True),))
 
         forwards = [crashes, differs, keeps, drifts, torch.sin, torch.neg]
-        for verdict in verdicts({f.__name__: builder(f) for f in forwards}):
+        for verdict in verdicts({f.__name__: builder(f) for f in forwards}, "overlap"):
             print(verdict.name, verdict.outcome, verdict.reason.split(":")[0])
     """)
     assert [line.strip() for line in result.stdout.splitlines()] == [
         "crashes failed crashed with SIGKILL",
         "differs failed output 0 differs in warmup",
-        "keeps failed nothing moved in warmup or replay",
+        "keeps failed nothing moved in warmup or first replay or second replay",
         "drifts skipped not deterministic without a session",
         "sin moved",
         "neg unmoved",

@@ -23,6 +23,7 @@ def parse_arguments():
         description="Compare programs' bits with and without a session.",
     )
     parser.add_argument("family", nargs="?", choices=FAMILIES, help="default: all")
+    parser.add_argument("--planner", default="joint", help="default: joint")
     parser.add_argument("--quick", action="store_true", help="the part that CI runs")
     parser.add_argument("--only", default="", help="programs with this in their name")
     parser.add_argument("--verbose", action="store_true", help="list every program")
@@ -35,19 +36,28 @@ def sweep(name, options):
     programs = family.programs(options.quick)
     chosen = {key: build for key, build in programs.items() if options.only in key}
     counts = Counter()
-    for verdict in verdicts(chosen):
+    for verdict in verdicts(chosen, options.planner):
         counts[verdict.outcome] += 1
         if options.verbose or verdict.outcome == "failed":
             print(f"  {verdict.outcome} {verdict.name} {verdict.reason}", flush=True)
+    moved = counts["moved"] + counts["reran"]
     print(
-        f"{name}: {len(chosen)} programs, {counts['moved']} moved bytes, "
+        f"{name}: {len(chosen)} programs, {moved} moved bytes "
+        f"({counts['reran']} by rerunning ops), "
         f"{counts['unmoved']} saved no activation, {counts['skipped']} skipped, "
         f"{counts['failed']} failed",
         flush=True,
     )
     least = family.QUICK_LEAST_MOVED if options.quick else family.LEAST_MOVED
-    if not options.only and counts["moved"] < least:
+    if not options.only and moved < least:
         print(f"  at least {least} should move bytes; --verbose gives the reasons")
+        return False
+    if (
+        not options.only
+        and options.planner == "recompute"
+        and counts["reran"] < least / 2
+    ):
+        print("  at least half of those should rerun ops")
         return False
     return not counts["failed"]
 

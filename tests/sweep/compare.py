@@ -1,17 +1,20 @@
 """Judges one program: the same bits under a session, with bytes moved."""
 
 import contextlib
+import dataclasses
 
 from ebbtide import OffloadConfig, OffloadSession
 
 from .program import Verdict
 from .training import saves_activations, seed_everything, step
 
-STEPS = ("warmup", "replay")
+STEPS = ("warmup", "first replay", "second replay")
 ALMOST_NOTHING = OffloadConfig(1e-4, device="cpu", min_storage_bytes=0)
 # A plan moves only what lowers the peak, which is nothing when one op's backward sets
 # it. Then a second try puts the peak between the passes, with a block left untouched.
 BALLASTS = (2**10, 2**28)
+# The block leaves backward room for temporaries, so that all that can be rerun is.
+BALLASTS_FOR_RERUNS = (2**28,)
 
 
 def describe(error):
@@ -29,25 +32,29 @@ def run_plainly(build):
     return results, saves_activations(program)
 
 
-def find_fault(build, expected, must_move):
-    for ballast_bytes in BALLASTS:
+def find_fault(build, expected, must_move, planner):
+    """Gives the fault or None, and whether anything was recomputed."""
+    config = dataclasses.replace(ALMOST_NOTHING, planner=planner)
+    for ballast_bytes in BALLASTS_FOR_RERUNS if planner == "recompute" else BALLASTS:
         program, idle = fresh(build), []
-        with contextlib.closing(OffloadSession(ALMOST_NOTHING)) as session:
+        with contextlib.closing(OffloadSession(config)) as session:
             for phase, plain in zip(STEPS, expected, strict=True):
                 actual, stats = step(program, session, ballast_bytes), session.stats()
                 for name in sorted(plain.keys() | actual.keys()):
                     if actual.get(name) != plain.get(name):
-                        return f"{name} differs in {phase}"
-                if not stats.offloaded_bytes:
+                        return f"{name} differs in {phase}", False
+                if not (
+                    stats.offloaded_bytes or stats.recomputed_bytes or stats.trial_bytes
+                ):
                     idle.append(phase)
         if must_move and not stats.replayed:
-            return "the second step did not replay"
+            return "the last step did not replay", False
         if not (must_move and idle):
-            return None
-    return f"nothing moved in {' or '.join(idle)}: {stats.unmovable_bytes}"
+            return None, stats.recomputed_bytes > 0
+    return f"nothing moved in {' or '.join(idle)}: {stats.unmovable_bytes}", False
 
 
-def judge(name, build, on_plain_success):
+def judge(name, build, planner, on_plain_success):
     try:
         expected, must_move = run_plainly(build)
         if run_plainly(build)[0] != expected:
@@ -56,9 +63,11 @@ def judge(name, build, on_plain_success):
         return Verdict(name, "skipped", describe(error))
     on_plain_success()
     try:
-        fault = find_fault(build, expected, must_move)
+        fault, reran = find_fault(build, expected, must_move, planner)
     except Exception as error:
         fault = describe(error)
     if fault:
         return Verdict(name, "failed", fault)
-    return Verdict(name, "moved" if must_move else "unmoved")
+    if not must_move:
+        return Verdict(name, "unmoved")
+    return Verdict(name, "reran" if reran else "moved")

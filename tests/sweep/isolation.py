@@ -10,10 +10,10 @@ from .program import Verdict
 HANG_SECONDS = 120
 
 
-def work(programs, parent):
+def work(programs, planner, parent):
     for name, build in programs:
         signal.alarm(HANG_SECONDS)
-        parent.send(judge(name, build, on_plain_success=lambda: parent.send(None)))
+        parent.send(judge(name, build, planner, lambda: parent.send(None)))
 
 
 def cause_of_death(exit_code):
@@ -24,13 +24,15 @@ def cause_of_death(exit_code):
     return f"exited with status {exit_code}"
 
 
-def verdicts(programs):
+def verdicts(programs, planner):
     """Yields one verdict for each name and builder in `programs`."""
     context = multiprocessing.get_context("fork")
     pending = deque(programs.items())
     while pending:
         receiver, sender = context.Pipe(duplex=False)
-        child = context.Process(target=work, args=(pending, sender), daemon=True)
+        child = context.Process(
+            target=work, args=(pending, planner, sender), daemon=True
+        )
         child.start()
         sender.close()
         works_plainly = False

@@ -24,7 +24,7 @@ class Program:
 @dataclass(frozen=True)
 class Verdict:
     name: str
-    outcome: Literal["moved", "unmoved", "skipped", "failed"]
+    outcome: Literal["reran", "moved", "unmoved", "skipped", "failed"]
     reason: str = ""
 
 

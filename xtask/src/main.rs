@@ -5,6 +5,7 @@ mod ci;
 mod demo;
 mod gpu_bundle;
 mod gpu_test;
+mod plot;
 mod setup;
 mod snapshots;
 mod sweep;
@@ -34,6 +35,8 @@ enum Job {
     Sweep(Forwarded),
     /// Measure every workload against its target, or the one named
     Bench(Forwarded),
+    /// Measure time against memory beside checkpointing, and draw the README's plot
+    Plot(Forwarded),
     /// Run the GPU tests and benchmark; fails when there is no GPU
     GpuTest(Forwarded),
     /// Pack the GPU tests for a machine with no Rust and no network
@@ -60,6 +63,7 @@ impl Job {
             Self::Snapshots => snapshots::run(workspace),
             Self::Sweep(Forwarded { args }) => sweep::run(workspace, &args),
             Self::Bench(Forwarded { args }) => bench::run(workspace, &args),
+            Self::Plot(Forwarded { args }) => plot::run(workspace, &args),
             Self::GpuTest(Forwarded { args }) => gpu_test::run(workspace, &args),
             Self::GpuBundle => gpu_bundle::run(workspace).map(drop),
             Self::Setup => setup::run(workspace),

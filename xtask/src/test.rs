@@ -10,7 +10,10 @@ const NEXTEST_VERSION: &str = "0.9.143";
 
 pub fn run(workspace: &Workspace) -> Result<()> {
     setup::libtorch(workspace)?;
-    setup::python_packages(workspace, &["pytest", "pytest-xdist", "psutil"])?;
+    setup::python_packages(
+        workspace,
+        &["pytest", "pytest-xdist", "psutil", "matplotlib"],
+    )?;
     setup::python_packages(workspace, sweep::PACKAGES)?;
     setup::cargo_tool(workspace, "nextest", NEXTEST_VERSION)?;
     // A snapshot that differs is a failure, whatever the caller's environment says.

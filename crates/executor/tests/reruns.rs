@@ -156,7 +156,7 @@ fn an_unseen_write_after_the_trial_is_an_error_and_the_next_step_works() {
         let (rig, network) = trusted((rig, network));
         assert_names_op_and_remedy(network.step(|| network.change_weight(false)));
         assert_nothing_is_left(&rig);
-        network.step(|| {}).unwrap();
+        network.step(|| network.change_weight(false)).unwrap();
     }
 }
 

@@ -36,6 +36,7 @@ Operator describe(const c10::OperatorHandle& handle) {
       .generator = schema.argumentIndexWithName("generator"),
       .dropout = schema.argumentIndexWithName("dropout_p"),
       .training = schema.argumentIndexWithName("training"),
+      .transposed = schema.argumentIndexWithName("transposed"),
   };
   bool moves_no_bytes = handle.hasTag(at::Tag::inplace_view) && !name.starts_with("aten::resize");
   for (size_t index = 0; index < schema.arguments().size(); ++index) {

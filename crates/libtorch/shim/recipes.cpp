@@ -84,6 +84,13 @@ bool has_plain_dispatch() {
   return plain.isSupersetOf(keys.included_ - keys.excluded_);
 }
 
+// cuDNN computes a transposed convolution with kernels that may add in any order.
+bool may_use_atomics(const Offer& offer) {
+  return !offer.device.is_cpu() && offer.op.transposed &&
+         offer.call.inputs()[*offer.op.transposed].toBool() &&
+         !at::globalContext().deterministicCuDNN();
+}
+
 std::optional<at::Generator> random_state_of(const Offer& offer) {
   const auto& [call, op, device] = offer;
   if (!op.is_seeded || (op.dropout && call.inputs()[*op.dropout].toDouble() == 0)) return {};
@@ -192,7 +199,7 @@ void offer_recipe(Step& step, const at::RecordFunction& call, const Operator& op
   Offer made = {call, op, step.device};
   Storages inputs;
   abi::Storage target = {};
-  bool is_safe = true;
+  bool is_safe = !may_use_atomics(made);
   for_each_operand(made, [&](Slot slot, const at::Tensor& tensor) {
     is_safe = is_safe && can_be_rebuilt(step.device, tensor);
     if (!is_safe) return;

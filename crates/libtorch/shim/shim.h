@@ -75,7 +75,7 @@ struct Operator {
   // It writes its first argument without reading it.
   bool ignores_old_bytes;
   bool is_audited;
-  std::optional<int> generator, dropout, training;
+  std::optional<int> generator, dropout, training, transposed;
   std::vector<size_t> written;
   // Running statistics, which only some calls write.
   std::vector<size_t> statistics;

@@ -57,12 +57,13 @@ impl Pager {
         keeper: &mut Keeper,
     ) -> Result<(), ResidencyError> {
         let saved = (self.residency.lookup(storage)).and_then(|id| self.residency.storage(id));
+        let is_trial = (recipes.checks.get(&storage)).is_some_and(|check| check.is_trial);
         if let ResidencyError::RerunFailed { .. } = failure
             && let Some(origin) = saved.and_then(|saved| recipes.graph.origin(saved))
         {
-            recipes.verdicts.ban(&origin);
+            recipes.verdicts.ban(&origin, is_trial);
         }
-        if !(recipes.checks.get(&storage)).is_some_and(|check| check.is_trial) {
+        if !is_trial {
             return Err(failure);
         }
         recipes.checks.remove(&storage);
@@ -172,8 +173,8 @@ impl Pager {
         };
         let comparison = sum.compare(result).unwrap_or(Comparison::Different);
         match comparison {
-            Comparison::Same => verdicts.trust(&origin),
-            Comparison::Different => verdicts.ban(&origin),
+            Comparison::Same => verdicts.pass(&origin, is_trial),
+            Comparison::Different => verdicts.ban(&origin, is_trial),
             Comparison::Pending => verdicts.await_device(origin.clone(), is_trial),
         }
         if comparison == Comparison::Different && !is_trial {

@@ -68,14 +68,18 @@ impl Verdicts {
             .collect()
     }
 
-    pub(crate) fn trust(&mut self, origin: &Origin) {
+    pub(crate) fn pass(&mut self, origin: &Origin, is_trial: bool) {
         if self.trusted.len() == MOST_TRUSTED {
             self.trusted.clear();
         }
-        self.trusted.insert(origin.lineage);
+        self.trusted.extend(is_trial.then_some(origin.lineage));
     }
 
-    pub(crate) fn ban(&mut self, origin: &Origin) {
+    /// What broke a trusted recipe is likely to break others, so all of them are tried again.
+    pub(crate) fn ban(&mut self, origin: &Origin, is_trial: bool) {
+        if !is_trial {
+            self.trusted.clear();
+        }
         self.trusted.remove(&origin.lineage);
         (self.banned).insert(origin.op.index, Arc::clone(&origin.op.name));
     }
@@ -93,10 +97,10 @@ impl Verdicts {
         let mut outcome = Ok(());
         for (index, (origin, is_trial)) in std::mem::take(&mut self.pending).iter().enumerate() {
             if same.get(index) == Some(&true) {
-                self.trust(origin);
+                self.pass(origin, *is_trial);
                 continue;
             }
-            self.ban(origin);
+            self.ban(origin, *is_trial);
             if !is_trial {
                 outcome = outcome.and(Err(origin.op.gave_other_bytes()));
             }
