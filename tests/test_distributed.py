@@ -53,6 +53,18 @@ def test_ranks_that_plan_differently_keep_their_bits_and_share_the_host(tmp_path
         assert rank["share_of_disk"] == pytest.approx(0.5, abs=0.1)
 
 
+def test_reruns_never_read_what_a_collective_has_written(tmp_path):
+    torchrun(ROOT / "tests" / "programs" / "rerun_ranks.py", tmp_path)
+    for rank in (0, 1):
+        runs = json.loads((tmp_path / f"{rank}.json").read_text())
+        for name in ["activation", "bias", "fsdp2"]:
+            assert runs[name]["rerunnable"] == [False], name
+        for name in ["activation", "late activation", "bias"]:
+            assert runs[name]["offloaded_bytes"] >= 12 * MIB, name
+        for name in ["late bias", "fsdp2"]:
+            assert runs[name]["recomputed_bytes"] > 0, name
+
+
 def test_the_example_offloads_on_every_rank():
     output = torchrun(ROOT / "examples" / "ddp.py")
     reports = re.findall(r"rank (\d): .* peak (\d+) MiB .* moved (\d+) MiB", output)

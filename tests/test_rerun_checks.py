@@ -1,0 +1,153 @@
+"""The checksum catches what no rule sees: harmless in a trial, and later an error."""
+
+import pytest
+import torch
+from support import MIB, session
+from torch.nn import functional
+from twins import Chain, Twins, scribble
+
+MISMATCH = r'(?s)aten::{}.*planner="overlap"'
+
+
+class RawWriteToWeight(Chain):
+    culprit = "add"
+
+    def strike(self):
+        scribble(self.addend)
+
+
+class RawWriteToActivation(Chain):
+    culprit = "add"
+
+    def block(self, hidden):
+        hidden = super().block(hidden)
+        if self.is_armed:
+            scribble(hidden)
+        return hidden
+
+
+class WriteThroughNumpy(Chain):
+    """The memory becomes foreign only after the ops have read it."""
+
+    culprit = "add"
+
+    def new_addend(self):
+        return torch.ones(128)
+
+    def forward(self):
+        self.addend = self.new_addend()
+        return super().forward()
+
+    def strike(self):
+        self.addend.numpy()[:] = 2
+
+
+class RootFreed(WriteThroughNumpy):
+    def strike(self):
+        self.addend.untyped_storage().resize_(0)
+
+
+class OtherBackendInBackward(Chain):
+    culprit = "convolution"
+    budget_mb = 20
+
+    def __init__(self):
+        super().__init__()
+        self.inputs = self.inputs.view(4, 16, 32, 128)
+        self.kernel = torch.randn(16, 16, 3, 3) / 12
+
+    def block(self, hidden):
+        return functional.conv2d(hidden, self.kernel, padding=1)
+
+    def step(self, scope):
+        with scope:
+            loss = self()
+            with torch.backends.mkldnn.flags(enabled=not self.is_armed):
+                loss.backward()
+        return loss
+
+
+UNSEEN = [
+    RawWriteToWeight,
+    RawWriteToActivation,
+    WriteThroughNumpy,
+    RootFreed,
+    OtherBackendInBackward,
+]
+
+
+@pytest.mark.parametrize("program", UNSEEN)
+def test_a_failed_trial_uses_its_copy_and_is_planned_around(program):
+    twins = Twins(program)
+    twins.arm()
+    twins.step()
+    trial = twins.step()
+    assert trial.trial_bytes > 0
+    assert trial.recomputed_bytes == 0
+    assert trial.replans > 0
+    settled = twins.settle()
+    assert settled.offloaded_bytes > 0
+    assert settled.recomputed_bytes == 0
+
+
+def fail_a_step(twins, culprit):
+    twins.arm()
+    twins.plain.step()
+    with pytest.raises(RuntimeError, match=MISMATCH.format(culprit)):
+        twins.managed.step()
+    # No gradient is made from the wrong bytes.
+    assert twins.managed.program.gain.grad is None
+
+
+@pytest.mark.parametrize("program", UNSEEN)
+def test_a_late_mismatch_is_an_error_and_the_next_step_works(program):
+    twins = Twins(program)
+    assert twins.settle().recomputed_bytes > 0
+    fail_a_step(twins, program.culprit)
+    # The cause has not gone away, so no other recipe may be trusted either.
+    assert twins.settle().offloaded_bytes > 0
+
+
+def test_the_remedy_that_the_error_names_works():
+    twins = Twins(RawWriteToWeight, planner="overlap")
+    twins.settle()
+    twins.arm()
+    assert twins.step().offloaded_bytes >= 12 * MIB
+
+
+def test_only_the_first_drop_is_copied_and_the_copy_counts_nowhere_else():
+    twins = Twins(Chain)
+    warmup, trial = twins.step(), twins.step()
+    assert warmup.offloaded_bytes >= 12 * MIB
+    assert warmup.recomputed_bytes == warmup.trial_bytes == 0
+    assert trial.trial_bytes >= 12 * MIB
+    settled = twins.settle()
+    assert settled.recomputed_bytes >= 12 * MIB
+    assert trial.offloaded_bytes == settled.offloaded_bytes == 0
+
+
+@pytest.mark.parametrize("verify", [None, "all"])
+def test_one_changed_element_is_caught_by_default(verify):
+    twins = Twins(RawWriteToActivation, verify_reruns=verify)
+    twins.settle()
+    fail_a_step(twins, "add")
+
+
+def test_a_trial_compares_every_byte_even_when_later_steps_sample():
+    twins = Twins(RawWriteToActivation, verify_reruns="sample")
+    twins.arm()
+    assert twins.settle().recomputed_bytes == 0
+
+
+def test_a_sample_catches_a_change_to_every_element():
+    twins = Twins(WriteThroughNumpy, verify_reruns="sample")
+    assert twins.settle().recomputed_bytes >= 12 * MIB
+    fail_a_step(twins, "add")
+
+
+@pytest.mark.parametrize(
+    ("value", "error"), [("none", ValueError), ("", ValueError), (False, TypeError)]
+)
+def test_checks_cannot_be_turned_off(value, error):
+    with pytest.raises(error, match="verify_reruns"):
+        session(verify_reruns=value)
