@@ -64,8 +64,9 @@ def measure(planner: str, weights: str, depth: int, rounds: int) -> str:
         replays.append(step_seconds(session, model) / plains[-1])
         stats = session.stats()
         session.close()
-        if not (stats.replayed and stats.offloaded_bytes):
-            raise SystemExit(f"depth {depth} replayed no offload; raise --depth")
+        moved = stats.offloaded_bytes + stats.recomputed_bytes
+        if not (stats.replayed and moved):
+            raise SystemExit(f"depth {depth} replayed no move; raise --depth")
     return LINE.format(
         planner,
         weights,
@@ -73,7 +74,7 @@ def measure(planner: str, weights: str, depth: int, rounds: int) -> str:
         f"{statistics.median(plains) / depth * 1e6:.0f}",
         f"{statistics.median(warmups):.2f}",
         f"{statistics.median(replays):.2f}",
-        f"{stats.offloaded_bytes / MIB:.1f}",
+        f"{moved / MIB:.1f}",
     )
 
 
@@ -84,7 +85,7 @@ def main() -> None:
     options = parser.parse_args()
     torch.set_num_threads(1)
     print(LINE.format(*HEADINGS.split(",")))
-    for planner in ["greedy", "overlap"]:
+    for planner in ["overlap", "joint"]:
         for weights in ["trained", "frozen"]:
             for depth in [options.depth, 10 * options.depth]:
                 print(measure(planner, weights, depth, options.rounds), flush=True)

@@ -138,9 +138,8 @@ def main() -> None:
     missed = {target: misses(target, frontier) for target in TARGETS}
     for target, names in missed.items():
         verdict = f"MISSED {', '.join(names)}" if names else "met"
-        print(
-            f"{target.planner} at {target.share:.0%}: {verdict}: {frontier.ours[target]}"
-        )
+        row = frontier.ours[target]
+        print(f"{target.planner} at {target.share:.0%}: {verdict}: {row}")
     draw(frontier, args.output)
     if any(missed.values()):
         sys.exit("Targets were missed.")

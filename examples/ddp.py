@@ -39,7 +39,7 @@ def main() -> None:
         f"rank {rank}: loss {loss.item():.4f}, "
         f"peak {stats.peak_resident_bytes / MIB:.0f} MiB "
         f"instead of {stats.unmanaged_peak_bytes / MIB:.0f}, "
-        f"moved {stats.offloaded_bytes / MIB:.0f} MiB\n",
+        f"moved {(stats.offloaded_bytes + stats.recomputed_bytes) / MIB:.0f} MiB\n",
         end="",
     )
     dist.destroy_process_group()

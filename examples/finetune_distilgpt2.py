@@ -84,7 +84,8 @@ def train(
         optimizer.zero_grad()
 
         stats = session.stats()
-        peak, moved = stats.peak_resident_bytes / MIB, stats.offloaded_bytes / MIB
+        peak = stats.peak_resident_bytes / MIB
+        moved = (stats.offloaded_bytes + stats.recomputed_bytes) / MIB
         line = f"{step:4} {loss.item():11.8f} {peak:9.0f} {moved:10.0f}  {mode}"
         print(line, flush=True)
     print(f"With no budget, a step takes {stats.unmanaged_peak_bytes / MIB:.0f} MiB.")

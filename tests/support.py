@@ -52,6 +52,27 @@ def assert_same(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
 
+def moved_bytes(stats):
+    """What left the device, by whichever means the plan chose."""
+    return stats.offloaded_bytes + stats.recomputed_bytes
+
+
+def compare(program, model, budget_mb=8, **settings):
+    """Run `program` plainly, then in warmup and in replay. Give the last figures."""
+
+    def results(scope):
+        with scope:
+            extra = program() or []
+        return [*take_gradients(model), *extra]
+
+    expected, managed = results(PLAIN), session(budget_mb, **settings)
+    for _ in range(3):
+        assert_same(results(managed), expected)
+        assert moved_bytes(managed.stats()) > 0
+    assert managed.stats().replayed
+    return managed.stats()
+
+
 def status_mib(field):
     lines = Path("/proc/self/status").read_text().splitlines()
     return next(int(s.split()[1]) for s in lines if s.startswith(f"{field}:")) / 1024

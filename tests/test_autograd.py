@@ -4,72 +4,7 @@ import weakref
 
 import pytest
 import torch
-from support import MIB, PLAIN, assert_same, batch, mlp, session, take_gradients
-
-
-def compare(program, model, budget_mb=8):
-    """Run `program` plainly, then in warmup and in replay. Give the last figures."""
-
-    def results(scope):
-        with scope:
-            extra = program() or []
-        return [*take_gradients(model), *extra]
-
-    expected, managed = results(PLAIN), session(budget_mb)
-    for _ in range(3):
-        assert_same(results(managed), expected)
-        assert managed.stats().offloaded_bytes > 0
-    assert managed.stats().replayed
-    return managed.stats()
-
-
-class Square(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        ctx.save_for_backward(x)
-        return x * x
-
-    @staticmethod
-    def backward(ctx, grad):
-        return 2 * grad * ctx.saved_tensors[0]
-
-
-def test_a_python_functions_saves_are_offloaded():
-    model = mlp(1)
-
-    def program():
-        x = model(batch()).tanh()
-        for _ in range(20):
-            x = Square.apply(x) / 2 + 0.25
-        x.sum().backward()
-
-    assert compare(program, model).peak_resident_bytes <= 8 * MIB
-
-
-def test_a_python_functions_overwritten_save_still_raises():
-    with session(), pytest.raises(RuntimeError, match="modified by an inplace"):
-        x = mlp(1)(batch())
-        y = Square.apply(x)
-        x.add_(1)
-        y.sum().backward()
-
-
-def test_a_write_during_one_backward_is_seen_by_the_next():
-    class Scribble(Square):
-        @staticmethod
-        def backward(ctx, grad):
-            (x,) = ctx.saved_tensors
-            x.data.add_(1)
-            return grad * x
-
-    model = mlp()
-
-    def program():
-        loss = model[6:](Scribble.apply(model[:6](batch()))).sum()
-        loss.backward(retain_graph=True)
-        loss.backward()
-
-    assert compare(program, model).floor_bytes <= 8 * MIB
+from support import MIB, batch, compare, mlp, session
 
 
 def test_a_saved_leaf_that_is_rebound_is_read_as_autograd_would():
@@ -167,24 +102,6 @@ def test_a_saved_result_that_is_rebound_keeps_its_old_bytes():
     compare(program, model)
 
 
-def test_a_tag_that_is_set_after_a_python_function_has_run_is_kept():
-    class Scaled(Square):
-        @staticmethod
-        def backward(ctx, grad):
-            return grad * getattr(ctx.saved_tensors[0], "scale", 1.0)
-
-    model = mlp()
-
-    def program():
-        hidden = model[0](batch())
-        loss = model[1:](Scaled.apply(hidden)).sum()
-        hidden.scale = 3.0
-        del hidden
-        loss.backward()
-
-    compare(program, model)
-
-
 def test_a_storage_that_is_weakly_referenced_stays():
     model = mlp()
 
@@ -200,15 +117,15 @@ def test_a_storage_that_is_weakly_referenced_stays():
     compare(program, model)
 
 
-@pytest.mark.parametrize("evaluate_at", [0, 3])
-def test_python_functions_are_still_offloaded_after_an_evaluation(evaluate_at):
-    managed, weight = session(12), torch.ones(1, requires_grad=True)
-    for index, rows in enumerate([256] * 40 + [2048] * 3):
-        with managed, torch.set_grad_enabled(index != evaluate_at):
-            x = batch(rows).tanh() + weight - 1
-            for _ in range(24):
-                x = Square.apply(x)
-            if x.requires_grad:
-                x.sum().backward()
-    assert managed.stats().offloaded_bytes > 0
-    assert managed.stats().peak_resident_bytes <= 12 * MIB
+def test_a_stale_view_that_is_rebound_is_read_as_autograd_would():
+    model = mlp()
+
+    def program():
+        base = model[0](batch()) + 1
+        view = base[:1024]
+        base.mul_(2)
+        loss = view.sin().sum() + model(batch()).sum()
+        view.data = rounded(view)
+        loss.backward()
+
+    compare(program, model, budget_mb=12)

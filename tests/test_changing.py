@@ -12,13 +12,23 @@ from support import (
     batch,
     loss_of,
     mlp,
+    moved_bytes,
     session,
+    step,
     take_gradients,
 )
 
 from ebbtide import OverlapPlanner, skip_offload
 
 pytestmark = pytest.mark.filterwarnings("error::ebbtide.OffloadWarning")
+
+
+class Counting:
+    calls = 0
+
+    def build(self, trace, limits):
+        self.calls += 1
+        return OverlapPlanner().build(trace, limits)
 
 
 def replays(managed, model, programs):
@@ -70,14 +80,54 @@ def test_a_language_model_replays_at_every_new_length(attention):
     # At 256 the rotary tables reach the size threshold.
     lengths = [150, 256, *random.Random(0).sample(range(128, 256), 8)]
     assert all(replays(managed, model, map(at_length, lengths))[1:])
-    assert managed.stats().offloaded_bytes > 0
+    assert moved_bytes(managed.stats()) > 0
 
 
 def test_a_step_that_fitted_is_held_to_the_budget_when_it_grows():
     model, managed = mlp(), session()
     programs = [training(model, rows) for rows in [200] * 5 + [2048] * 2]
     assert all(replays(managed, model, programs)[1:])
-    assert managed.stats().offloaded_bytes > 16 * MIB
+    assert moved_bytes(managed.stats()) > 16 * MIB
+
+
+def test_a_short_batch_whose_last_saves_are_small_is_no_departure():
+    model, managed = mlp(), session(strict=True)
+
+    def narrowing(rows):
+        def program():
+            model(batch(rows))[:, :16].clone().tanh().sum().backward()
+            (model[0].get_parameter("0.bias")[:16] + batch(rows, 16)).tanh()
+            return torch.zeros(1)
+
+        return program
+
+    assert all(replays(managed, model, map(narrowing, [2048, 2048, 900, 2048]))[1:])
+    assert moved_bytes(managed.stats()) > 0
+
+
+@pytest.mark.filterwarnings("ignore:.*floor:ebbtide.OffloadWarning")
+def test_a_step_that_departs_from_a_plan_above_the_budget_keeps_the_budget():
+    model, managed = mlp(), session()
+    for _ in range(2):
+        step(managed, model, rows=8192)
+    assert managed.stats().peak_resident_bytes > 8 * MIB
+    with managed:
+        model(batch().exp().requires_grad_().sin().sin()).sum().backward()
+    assert not managed.stats().replayed
+    assert managed.stats().peak_resident_bytes <= 8 * MIB
+
+
+def test_a_size_that_creeps_up_through_a_step_is_seldom_planned():
+    model, planner = mlp(64), Counting()
+    managed = session(planner=planner)
+    for rows in [256, 256, 2048]:
+        before = planner.calls
+        with managed:
+            prefix = model[:32](batch(256))
+            model[32:](prefix.repeat(rows // 256, 1)).sum().backward()
+    assert managed.stats().replayed
+    assert managed.stats().peak_resident_bytes <= 8 * MIB
+    assert planner.calls - before <= 4
 
 
 def test_alternating_kinds_each_keep_their_plan():
@@ -90,22 +140,15 @@ def test_alternating_kinds_each_keep_their_plan():
 
     programs = [critic, critic, both, evaluation] * 3 + [evaluation, both, both, critic]
     assert all(replays(managed, model, programs)[8:])
-    assert managed.stats().offloaded_bytes > 0
+    assert moved_bytes(managed.stats()) > 0
 
 
 def test_a_graph_that_never_repeats_is_seldom_planned():
-    class Counting:
-        calls = 0
-
-        def build(self, trace, limits):
-            self.calls += 1
-            return OverlapPlanner().build(trace, limits)
-
     model, planner = mlp(44), Counting()
     managed = session(2, planner=planner)
     programs = (training(model[:depth], rows=256) for depth in range(4, 44))
     assert not any(replays(managed, model, programs))
-    assert managed.stats().offloaded_bytes > 0
+    assert moved_bytes(managed.stats()) > 0
     assert planner.calls <= 10
 
 

@@ -30,6 +30,8 @@ from ebbtide import OffloadConfig, OffloadSession, OverlapPlanner
         ("strict", "no", TypeError, "is 'no'; give True or False"),
         ("min_storage_bytes", -1, ValueError, "is -1; give a whole number"),
         ("min_storage_bytes", 0.5, TypeError, "is 0.5; give a whole number"),
+        ("verify_reruns", "none", ValueError, "is 'none'; give 'all' or 'sample'"),
+        ("verify_reruns", True, TypeError, "is True; give 'all' or 'sample'"),
         ("device", "mps", ValueError, "is 'mps'; give 'cpu'"),
     ],
 )

@@ -28,6 +28,7 @@ from support import (
     batch,
     loss_of,
     mlp,
+    moved_bytes,
     run_python,
     session,
     status_mib,
@@ -115,7 +116,7 @@ def assert_steps_work(managed, model, expected):
     for _ in range(2):
         assert_same(step(managed, model), expected)
         stats = managed.stats()
-        assert stats.offloaded_bytes > 0, stats
+        assert moved_bytes(stats) > 0, stats
         assert stats.peak_resident_bytes <= 8 * MIB, stats
 
 
@@ -350,7 +351,7 @@ def test_workers_forked_inside_a_step():
     expected = program(PLAIN)
     for _ in range(3):
         assert_same(program(managed), expected)
-        assert managed.stats().offloaded_bytes > 0
+        assert moved_bytes(managed.stats()) > 0
 
 
 @in_own_process
@@ -395,7 +396,7 @@ def test_other_threads_train_and_drop_graphs_during_steps():
             graphs.put(loss_of(model))
             loss_of(model).backward()
         assert_same(take_gradients(model), expected)
-        assert managed.stats().offloaded_bytes > 0
+        assert moved_bytes(managed.stats()) > 0
     graphs.put(None)
     for thread in threads:
         thread.join()
@@ -433,7 +434,7 @@ from support import *
 torch.set_num_threads(1)
 model, managed = mlp(), session()
 step(managed, model)
-assert managed.stats().offloaded_bytes > 0
+assert moved_bytes(managed.stats()) > 0
 {ENDINGS[ending]}
 raise SystemExit(7)
 """
@@ -450,7 +451,7 @@ def test_memory_threads_and_files_stay_flat_over_2000_steps():
             with managed:
                 model(batch(256, width=32)).square().mean().backward()
             model.zero_grad()
-            assert managed.stats().offloaded_bytes > 0
+            assert moved_bytes(managed.stats()) > 0
         return usage()
 
     memory, *handles = train(200)

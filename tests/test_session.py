@@ -12,6 +12,7 @@ from support import (
     batch,
     loss_of,
     mlp,
+    moved_bytes,
     session,
     step,
     take_gradients,
@@ -22,7 +23,7 @@ from ebbtide import OffloadSession, OffloadWarning, skip_offload
 pytestmark = pytest.mark.filterwarnings("error::ebbtide.OffloadWarning")
 
 
-@pytest.mark.parametrize("planner", ["greedy", "overlap"])
+@pytest.mark.parametrize("planner", ["greedy", "overlap", "recompute", "joint"])
 def test_every_step_keeps_its_bits_and_its_budget(planner):
     model, managed = mlp(), session(planner=planner, strict=True)
     expected = step(PLAIN, model)
@@ -33,7 +34,7 @@ def test_every_step_keeps_its_bits_and_its_budget(planner):
         assert stats.replayed == (mode == "replay")
         assert stats.floor_bytes <= stats.peak_resident_bytes <= 8 * MIB
         assert stats.unmanaged_peak_bytes >= 24 * MIB
-        assert stats.offloaded_bytes >= stats.unmanaged_peak_bytes - 8 * MIB
+        assert moved_bytes(stats) >= stats.unmanaged_peak_bytes - 8 * MIB
 
 
 def test_a_step_that_fits_moves_nothing_and_reports_its_peak():
@@ -43,7 +44,7 @@ def test_a_step_that_fits_moves_nothing_and_reports_its_peak():
     step(managed, model)
     stats = managed.stats()
     assert stats.replayed
-    assert stats.offloaded_bytes == 0
+    assert moved_bytes(stats) == 0
     assert stats.peak_resident_bytes == traced.unmanaged_peak_bytes
 
 
@@ -96,7 +97,7 @@ def test_an_optimizer_inside_the_session_does_not_stop_replay():
             optimizer.step()
             optimizer.zero_grad()
     assert managed.stats().replayed
-    assert managed.stats().offloaded_bytes > 0
+    assert moved_bytes(managed.stats()) > 0
 
 
 def test_only_the_entering_thread_sees_the_session():
@@ -120,7 +121,7 @@ def test_entering_twice_is_an_error_that_leaves_the_step_running():
                 pass
         assert OffloadSession.get_active() is managed
         loss_of(model).backward()
-    assert managed.stats().offloaded_bytes > 0
+    assert moved_bytes(managed.stats()) > 0
 
 
 def test_an_exception_passes_through_and_keeps_the_mode():
@@ -139,7 +140,7 @@ def test_a_graph_outlives_its_closed_session():
     with managed:
         loss = loss_of(model)
     managed.close()
-    assert managed.stats().offloaded_bytes > 0
+    assert moved_bytes(managed.stats()) > 0
     with pytest.raises(RuntimeError, match="closed"), managed:
         pass
     del managed
@@ -162,12 +163,12 @@ def test_what_a_skipped_function_saves_stays_and_may_vary():
     for depth in [3, 1, 4]:
         assert_same(program(managed, depth), program(PLAIN, depth))
     assert managed.stats().replayed
-    assert managed.stats().offloaded_bytes > 0
+    assert moved_bytes(managed.stats()) > 0
 
     all_skipped = session()
     with pytest.warns(OffloadWarning, match="floor"), all_skipped:
         varying(batch(), 12).sum().backward()
-    assert all_skipped.stats().offloaded_bytes == 0
+    assert moved_bytes(all_skipped.stats()) == 0
 
 
 @pytest.mark.parametrize(("threshold", "moves"), [(0, True), (65536, False)])
@@ -177,4 +178,4 @@ def test_small_storages_move_only_if_allowed(threshold, moves):
     with pytest.warns(OffloadWarning, match="floor"):
         for _ in range(2):
             assert_same(step(managed, model, rows=3), expected)
-            assert (managed.stats().offloaded_bytes > 0) == moves
+            assert (moved_bytes(managed.stats()) > 0) == moves

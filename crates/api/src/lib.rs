@@ -1,8 +1,8 @@
 //! Train under a memory budget, with the same bits as before.
 //!
 //! The first step is traced while it is held to the budget. A planner turns the trace into a
-//! schedule, and later steps replay it, with copies hidden behind compute. Activations leave a GPU
-//! for pinned memory, and RAM for a disk.
+//! schedule, and later steps replay it, with copies hidden behind compute and the rest
+//! recomputed. Activations leave a GPU for pinned memory, and RAM for a disk.
 //!
 //! With the `tch` feature, and `ebbtide_build::link_libtorch()` in the program's `build.rs`:
 //!
@@ -21,7 +21,7 @@
 //!     })?;
 //! }
 //! let stats = session.stats();
-//! assert!(stats.replayed && stats.offloaded_bytes > 0);
+//! assert!(stats.replayed && stats.offloaded_bytes + stats.recomputed_bytes > 0);
 //! assert!(stats.peak_resident_bytes <= 8 << 20);
 //! # }
 //! # Ok::<(), ebbtide::Error>(())

@@ -116,10 +116,10 @@ impl Runtime {
     }
 
     pub(crate) fn take_warnings(&self) -> Vec<String> {
-        let caveat = self
-            .caveat
-            .lock()
-            .take_if(|_| self.engine.stats().offloaded_bytes > 0);
+        let caveat = self.caveat.lock().take_if(|_| {
+            let stats = self.engine.stats();
+            stats.offloaded_bytes + stats.trial_bytes > 0
+        });
         let warnings = self
             .engine
             .take_warnings()

@@ -60,11 +60,16 @@ fn config() -> OffloadConfig {
         .device(DeviceId::Cpu)
 }
 
+fn moved_bytes(session: &OffloadSession) -> u64 {
+    let stats = session.stats();
+    stats.offloaded_bytes + stats.recomputed_bytes
+}
+
 #[test]
 fn every_step_keeps_its_bits_and_its_budget() {
     let model = Model::new();
     let expected = model.step();
-    for planner in ["greedy", "overlap"] {
+    for planner in ["greedy", "overlap", "recompute", "joint"] {
         let session = OffloadSession::new(config().planner_name(planner).strict(true)).unwrap();
         for mode in [Mode::Warmup, Mode::Replay, Mode::Replay] {
             assert_eq!(session.mode(), mode);
@@ -73,11 +78,45 @@ fn every_step_keeps_its_bits_and_its_budget() {
             assert_eq!(stats.replayed, mode == Mode::Replay);
             assert!(stats.peak_resident_bytes <= BUDGET, "{stats:?}");
             assert!(
-                stats.offloaded_bytes >= stats.unmanaged_peak_bytes - BUDGET,
+                moved_bytes(&session) >= stats.unmanaged_peak_bytes - BUDGET,
                 "{stats:?}"
             );
         }
     }
+}
+
+#[test]
+fn reruns_alone_hold_a_budget_with_dropout_and_a_write_before_backward() {
+    let model = Model::new();
+    let step = |writes: bool| {
+        tch::manual_seed(1);
+        let mut shift = Tensor::ones([128], FLOAT_CPU);
+        let layer = |hidden: Tensor, _| {
+            (hidden.matmul(&model.weight) + &shift)
+                .sin()
+                .dropout(0.1, true)
+        };
+        let loss = (0..16)
+            .fold(model.batch.shallow_clone(), layer)
+            .mean(Kind::Float);
+        if writes {
+            let _ = shift.zero_();
+        }
+        (model.gradient_of(loss), Tensor::rand([4], FLOAT_CPU))
+    };
+    let expected = step(false);
+    let config = config().max_resident_activation_mb(32.0);
+    let session = OffloadSession::new(config.planner_name("recompute")).unwrap();
+    let mut reran_alone = false;
+    for index in 0..12 {
+        let (gradient, next_draw) = session.step(|| step(index == 11)).unwrap();
+        assert!(gradient.equal(&expected.0) && next_draw.equal(&expected.1));
+        let stats = session.stats();
+        assert!(stats.peak_resident_bytes <= 32 << 20, "{stats:?}");
+        reran_alone |=
+            stats.offloaded_bytes + stats.trial_bytes == 0 && stats.recomputed_bytes >= 16 << 20;
+    }
+    assert!(reran_alone);
 }
 
 #[test]
@@ -154,7 +193,7 @@ fn a_skipped_region_may_vary_but_under_strict_nothing_else_may() {
     for skipped in [2, 1, 3] {
         step(skipped, 16).unwrap();
     }
-    assert!(session.stats().replayed && session.stats().offloaded_bytes > 0);
+    assert!(session.stats().replayed && moved_bytes(&session) > 0);
     let message = step(2, 17).unwrap_err().to_string();
     assert!(message.contains("departed from its trace"), "{message}");
 }

@@ -81,7 +81,7 @@ fn main() -> Result<()> {
     };
     let budget_mb = (share * peak_bytes as f64 / MIB).ceil();
     eprintln!("Training under a budget of {budget_mb} MiB");
-    let offloaded = in_own_process(
+    let budgeted = in_own_process(
         Run {
             budget_mb: Some(budget_mb),
             ..run
@@ -89,16 +89,16 @@ fn main() -> Result<()> {
         &[],
     )?;
 
-    println!("\n          peak memory   median step   offloaded a step   loss");
+    println!("\n          peak memory   median step   offloaded   recomputed   loss");
     print_row("plain", &plain);
-    print_row("ebbtide", &offloaded);
+    print_row("ebbtide", &budgeted);
     ensure!(
-        plain.digest == offloaded.digest,
+        plain.digest == budgeted.digest,
         "the losses or gradients differ; please report this"
     );
     ensure!(
-        offloaded.offloaded_bytes > 0,
-        "nothing was offloaded; try a smaller --share"
+        budgeted.offloaded_bytes + budgeted.recomputed_bytes > 0,
+        "nothing was moved; try a smaller --share"
     );
     println!("\nThe losses and gradients agree bit for bit.");
     Ok(())
@@ -122,10 +122,11 @@ fn print_row(name: &str, report: &Report) {
     let mut seconds = report.step_seconds.clone();
     seconds.sort_by(f64::total_cmp);
     println!(
-        "{name:7} {:>13} {:>11.3} s {:>18}   {:.3} -> {:.3}",
+        "{name:7} {:>13} {:>11.3} s {:>11} {:>12}   {:.3} -> {:.3}",
         HumanBytes(report.peak_bytes).to_string(),
         seconds[seconds.len() / 2],
         HumanBytes(report.offloaded_bytes).to_string(),
+        HumanBytes(report.recomputed_bytes).to_string(),
         report.losses[0],
         report.losses[report.losses.len() - 1],
     );

@@ -29,6 +29,7 @@ pub struct Report {
     pub peak_bytes: u64,
     /// In the last step.
     pub offloaded_bytes: u64,
+    pub recomputed_bytes: u64,
     /// Of every loss and the last step's gradients, which depend on all the earlier ones.
     pub digest: u64,
 }
@@ -89,7 +90,9 @@ pub fn train(run: Run) -> Result<Report> {
     progress.finish_and_clear();
 
     report.peak_bytes = meter.peak_growth()?;
-    report.offloaded_bytes = session.map_or(0, |session| session.stats().offloaded_bytes);
+    let stats = session.map(|session| session.stats()).unwrap_or_default();
+    report.offloaded_bytes = stats.offloaded_bytes;
+    report.recomputed_bytes = stats.recomputed_bytes;
     digest.write(&model.gradient_bytes());
     report.digest = digest.finish();
     Ok(report)
