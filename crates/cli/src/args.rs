@@ -7,7 +7,7 @@ use clap::{Args, Parser};
 use ebbtide_ir::{Bytes, Limits};
 use ebbtide_planner::{DEFAULT_PLANNER, planner_names};
 
-/// Train under a memory budget by offloading activations.
+/// Train under a memory budget by offloading and recomputing activations.
 #[derive(Parser)]
 #[command(name = "ebbtide", bin_name = "ebbtide", version)]
 pub(crate) enum Command {

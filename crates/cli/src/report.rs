@@ -3,7 +3,7 @@
 use std::io::{self, Write};
 
 use ebbtide_ir::{Bytes, Limits, Plan, Trace};
-use ebbtide_planner::{offload_bound, simulate};
+use ebbtide_planner::Summary;
 use serde::Serialize;
 
 /// A plan's figures. Those that are serialized are the keys of `--json`.
@@ -13,11 +13,16 @@ pub(crate) struct Report<'a> {
     unmanaged_seconds: f64,
     step_seconds: f64,
     bound_seconds: f64,
+    gap_seconds: f64,
+    rerun_seconds: f64,
+    stall_seconds: f64,
     unmanaged_peak_bytes: Bytes,
     floor_bytes: Bytes,
     peak_bytes: Bytes,
     host_bytes: Bytes,
     offloaded_bytes: Bytes,
+    recomputed_bytes: Bytes,
+    reruns: usize,
     #[serde(skip)]
     trace: &'a Trace,
     #[serde(skip)]
@@ -32,17 +37,23 @@ impl<'a> Report<'a> {
         plan: &Plan,
         limits: &'a Limits,
     ) -> Option<Self> {
-        let run = simulate(trace, plan, limits);
+        let summary = Summary::new(trace, plan, limits);
+        let run = summary.simulation;
         run.step_seconds.is_finite().then(|| Self {
             planner,
-            unmanaged_seconds: trace.unmanaged_seconds(),
+            unmanaged_seconds: summary.unmanaged_seconds,
             step_seconds: run.step_seconds,
-            bound_seconds: offload_bound(trace, limits),
-            unmanaged_peak_bytes: trace.unmanaged_peak(),
-            floor_bytes: trace.floor().map_or(Bytes::ZERO, |floor| floor.bytes),
-            peak_bytes: plan.peak_bytes(),
-            host_bytes: plan.host_bytes(),
+            bound_seconds: summary.bound_seconds,
+            gap_seconds: summary.gap_seconds(),
+            rerun_seconds: run.rerun_seconds,
+            stall_seconds: run.stall_seconds,
+            unmanaged_peak_bytes: summary.unmanaged_peak_bytes,
+            floor_bytes: summary.floor_bytes,
+            peak_bytes: summary.peak_bytes,
+            host_bytes: summary.host_bytes,
             offloaded_bytes: run.offloaded_bytes,
+            recomputed_bytes: run.recomputed_bytes,
+            reruns: run.reruns,
             trace,
             limits,
         })
@@ -63,6 +74,11 @@ impl<'a> Report<'a> {
         let (ops, budget) = (self.trace.ops(), self.limits.budget);
         let planner = self.planner;
         writeln!(out, "Plan by {planner}: {} ops, budget {budget}", ops.len())?;
+        let reruns = match self.reruns {
+            0 => String::new(),
+            1 => "  by 1 rerun".to_owned(),
+            count => format!("  by {count} reruns"),
+        };
         let mut row = |label, bytes, note| writeln!(out, "  {label:<16}{bytes:>12}{note}");
         row("unmanaged peak", self.unmanaged_peak_bytes, "")?;
         row("planned peak", self.peak_bytes, "")?;
@@ -71,21 +87,30 @@ impl<'a> Report<'a> {
         });
         row("floor", self.floor_bytes, &set_by)?;
         row("offloaded", self.offloaded_bytes, "")?;
+        row("recomputed", self.recomputed_bytes, &reruns)?;
         row("host peak", self.host_bytes, "")
     }
 
     fn print_times(&self, out: &mut impl Write) -> io::Result<()> {
         let gbps = self.limits.link_bytes_per_second / 1e9;
         writeln!(out, "Simulated step time, at {gbps} GB/s each way")?;
-        for (label, seconds) in [
-            ("unmanaged", self.unmanaged_seconds),
-            ("planned", self.step_seconds),
-            ("offload bound", self.bound_seconds),
+        let unmanaged = self.unmanaged_seconds;
+        for (label, seconds, added) in [
+            ("unmanaged", unmanaged, 0.0),
+            ("planned", self.step_seconds, self.step_seconds - unmanaged),
+            ("  in reruns", self.rerun_seconds, self.rerun_seconds),
+            ("  in stalls", self.stall_seconds, self.stall_seconds),
+            (
+                "lower bound",
+                self.bound_seconds,
+                self.bound_seconds - unmanaged,
+            ),
+            ("gap to it", self.gap_seconds, self.gap_seconds),
         ] {
             write!(out, "  {label:<16}{:>9.3} ms", seconds * 1e3)?;
-            let added = seconds / self.unmanaged_seconds - 1.0;
-            if added > 0.0 && added.is_finite() {
-                write!(out, "  +{:.1}%", added * 100.0)?;
+            let share = added / unmanaged;
+            if share > 0.0 && share.is_finite() {
+                write!(out, "  +{:.1}%", share * 100.0)?;
             }
             writeln!(out)?;
         }

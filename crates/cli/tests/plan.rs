@@ -46,7 +46,7 @@ fn refuse(folder: &TempDir, line: &str) -> String {
 fn the_report_labels_times_as_simulated() {
     assert_snapshot!(succeed(
         &folder(),
-        "plan step.json --budget-mb 8 --link-gbps 2"
+        "plan step.json --budget-mb 8 --link-gbps 2 --planner joint"
     ));
 }
 
@@ -58,6 +58,7 @@ fn json_has_the_figures_of_the_named_planner() {
         ("unmanaged_seconds", 0.005),
         ("step_seconds", 0.006),
         ("bound_seconds", 0.005),
+        ("gap_seconds", 0.001),
     ] {
         assert!(
             (json[key].as_f64().unwrap() - expected).abs() < 1e-9,
@@ -65,6 +66,7 @@ fn json_has_the_figures_of_the_named_planner() {
         );
     }
     assert_eq!(json["peak_bytes"], 8 << 20);
+    assert_eq!(json["floor_bytes"], 8 << 20);
     assert_eq!(json["host_bytes"], 4 << 20);
 }
 
@@ -108,10 +110,10 @@ fn refusals_name_the_value_and_the_remedy() {
         "plan step.json --budget-mb 4GB",
         "plan step.json --budget-mb 8 --host-mb -inf",
         "plan step.json --budget-mb 8 --link-gbps 0",
-        "plan step.json --budget-mb 8 --link-gbps 1e-320",
+        "plan step.json --budget-mb 8 --link-gbps 1e-320 --planner overlap",
         "plan step.json --budget-mb 8 --planner best",
         "plan step.json --budget-mb 7.5",
-        "plan step.json --budget-mb 8 --host-mb 1",
+        "plan step.json --budget-mb 8 --host-mb 1 --planner overlap",
         "plan missing.json --budget-mb 8",
         "plan cut.json --budget-mb 8",
         "plan step.json --budget-mb 8 -o missing/plan.json",

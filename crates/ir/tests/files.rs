@@ -70,6 +70,7 @@ fn malformed_traces_are_refused_with_the_place() {
         (r#""backward_from": 1"#, r#""backward_from": 3"#),
         ("0.5", "-0.5"),
         ("0.5", "NaN"),
+        ("0.5", r#"0.5, "rerun_overhead_seconds": -1"#),
         (r#""reads": [0]"#, r#""reads": [9]"#),
         (r#""reads": []"#, r#""reads": [0]"#),
         (r#""reads": [],"#, ""),

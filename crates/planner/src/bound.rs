@@ -25,14 +25,21 @@ pub fn lower_bound(trace: &Trace, limits: &Limits) -> f64 {
 
 /// [`lower_bound`], looking at no more than `moments` ops of each pass.
 pub(crate) fn bound_from(trace: &Trace, plain: &Workload, limits: &Limits, moments: usize) -> f64 {
-    let floors = trace.floor_profile();
+    let idle = plain.idle(|_| true);
     let added_within = |span: Range<usize>| {
-        let ops = tightest(plain, &floors, limits, span.clone(), moments).into_iter();
+        let ops = tightest(plain, &idle, limits, span.clone(), moments).into_iter();
         ops.map(|op| moment::added_seconds(trace, plain, limits, span.clone(), op))
             .fold(0.0, f64::max)
     };
-    let by_pass: f64 = passes(plain, limits).into_iter().map(added_within).sum();
-    let droppable = plain.idle(|gap| trace.is_rerunnable(trace.created_by(gap.storage)));
+    let by_pass: f64 = passes(plain, &idle, limits)
+        .into_iter()
+        .map(added_within)
+        .sum();
+    let mut droppable = plain.idle(|gap| trace.is_rerunnable(trace.created_by(gap.storage)));
+    // What is dropped must be restored, and no rerun follows the last op.
+    if let Some(last) = droppable.last_mut() {
+        *last = Bytes::ZERO;
+    }
     let by_link = link_stall(plain, limits, &droppable);
     trace.unmanaged_seconds() + by_pass.max(by_link)
 }
@@ -67,8 +74,7 @@ fn link_stall(plain: &Workload, limits: &Limits, excused: &[Bytes]) -> f64 {
 }
 
 /// Splits the step wherever next to nothing is idle between two stretches over the budget.
-fn passes(plain: &Workload, limits: &Limits) -> Vec<Range<usize>> {
-    let idle = plain.idle(|_| true);
+fn passes(plain: &Workload, idle: &[Bytes], limits: &Limits) -> Vec<Range<usize>> {
     let little = Bytes(idle.iter().max().map_or(0, |most| most.0 / 50));
     let mut over = (0..plain.op_count()).filter(|&op| plain.used[op] > limits.budget);
     let Some(mut previous) = over.next() else {
@@ -90,7 +96,7 @@ fn passes(plain: &Workload, limits: &Limits) -> Vec<Range<usize>> {
 /// The peak of `span`, then by turns the ops near it that pin the most and that use the most.
 fn tightest(
     plain: &Workload,
-    floors: &[Bytes],
+    idle: &[Bytes],
     limits: &Limits,
     span: Range<usize>,
     count: usize,
@@ -104,7 +110,7 @@ fn tightest(
         let mut fullest: Vec<_> = span.filter(|&op| plain.used[op] > near).collect();
         fullest.sort_by_key(|&op| Reverse(plain.used[op]));
         let mut most_pinned = fullest.clone();
-        most_pinned.sort_by_key(|&op| Reverse(floors[op]));
+        most_pinned.sort_by_key(|&op| Reverse(plain.used[op] - idle[op]));
         for op in most_pinned
             .into_iter()
             .zip(fullest)

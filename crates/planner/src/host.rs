@@ -82,7 +82,7 @@ pub(crate) fn place_saves(
 pub(crate) fn within_cap(
     trace: &Trace,
     limits: &Limits,
-    build: impl Fn(&Limits) -> Option<ResidencySchedule>,
+    mut build: impl FnMut(&Limits) -> Option<ResidencySchedule>,
 ) -> Result<ResidencySchedule, PlanError> {
     if let Some(schedule) = build(limits) {
         return Ok(schedule);

@@ -4,11 +4,11 @@ use ebbtide_ir::{Limits, ResidencySchedule, Trace};
 
 use crate::bound::{bound_from, offload_stall};
 use crate::planner::require_feasible;
-use crate::rerun::{Goal, Recipes, search};
+use crate::rerun::{Goal, Recipes, Search, surcharge};
 use crate::{OverlapPlanner, PlanError, Planner, recompute};
 
-/// Times that differ by this share or less differ only by rounding.
-const ROUNDING: f64 = 1e-12;
+/// Times that differ by this factor or less differ only by rounding.
+const ROUNDING: f64 = 1.0 + 1e-12;
 
 /// Offloads what the link can carry behind compute, and reruns the cheapest ops for the rest.
 ///
@@ -29,61 +29,99 @@ impl Planner for JointPlanner {
         let mut contest = Contest {
             recipes: &recipes,
             limits,
-            best: None,
+            entries: Vec::new(),
+            to_match: f64::INFINITY,
             refusal: None,
         };
 
-        let offloading_may_do = offload_bound <= bound * (1.0 + ROUNDING);
+        let offloading_may_do = offload_bound <= bound * ROUNDING;
         if offloading_may_do {
-            contest.enter(OverlapPlanner.build(trace, limits));
+            contest.enter_rival(OverlapPlanner.build(trace, limits));
         }
-        if contest.is_open_to(bound)
-            && let Some(schedule) = search(&recipes, limits, Goal::Fastest, bound)
+        let mut search = Search::new(&recipes, limits.budget);
+        if contest.loses_to(bound)
+            && let Some(schedule) = search.run(limits, Goal::Fastest, bound)
         {
-            contest.enter(Ok(schedule));
+            contest.enter(schedule);
         }
-        if !offloading_may_do && contest.is_open_to(offload_bound * (1.0 - 2.0 * ROUNDING)) {
-            contest.enter(OverlapPlanner.build(trace, limits));
+        // Each rival is skipped only when a bound proves that it cannot win.
+        if contest.loses_to(bound) {
+            let rerun_bound = recompute::bound_without_copies(&recipes, limits);
+            if contest.loses_to(rerun_bound) || !search.avoids_copies(limits, rerun_bound) {
+                contest.enter_rival(recompute::schedule(&mut search, limits, rerun_bound));
+            }
         }
-        if contest.is_open_to(bound) {
-            contest.enter(recompute::schedule(&recipes, limits));
+        if !offloading_may_do && contest.loses_to(offload_bound) {
+            contest.enter_rival(OverlapPlanner.build(trace, limits));
         }
-        contest.result()
+        contest.winner()
     }
 }
 
-/// Keeps the fastest schedule, and the last refusal in case there is none.
 struct Contest<'a> {
     recipes: &'a Recipes<'a>,
     limits: &'a Limits,
-    best: Option<(f64, usize, ResidencySchedule)>,
+    entries: Vec<Entry>,
+    /// The time of the fastest schedule from another planner.
+    to_match: f64,
     refusal: Option<PlanError>,
 }
 
+struct Entry {
+    schedule: ResidencySchedule,
+    seconds: f64,
+    /// A little more for each rerun.
+    charged_seconds: f64,
+}
+
 impl Contest<'_> {
-    /// Whether a schedule that takes this long would be the fastest so far.
-    fn is_open_to(&self, seconds: f64) -> bool {
-        (self.best.as_ref()).is_none_or(|(best, ..)| seconds * (1.0 + ROUNDING) < *best)
+    /// Whether a schedule that takes this long, with no reruns, would beat every entry.
+    fn loses_to(&self, seconds: f64) -> bool {
+        self.leader()
+            .is_none_or(|leader| seconds * ROUNDING < self.entries[leader].charged_seconds)
     }
 
-    fn enter(&mut self, entry: Result<ResidencySchedule, PlanError>) {
-        match entry {
-            Ok(schedule) => {
-                let run =
-                    (self.recipes.simulator).run(&schedule, self.limits.link_bytes_per_second);
-                let wins_tie = self.best.as_ref().is_some_and(|(seconds, reruns, _)| {
-                    run.reruns < *reruns && run.step_seconds <= seconds * (1.0 + ROUNDING)
+    /// Returns the schedule's time.
+    fn enter(&mut self, schedule: ResidencySchedule) -> f64 {
+        let Recipes {
+            trace, simulator, ..
+        } = self.recipes;
+        let run = simulator.run(&schedule, self.limits.link_bytes_per_second);
+        let surcharge = surcharge(run.reruns, trace.ops().len(), trace.unmanaged_seconds());
+        self.entries.push(Entry {
+            schedule,
+            seconds: run.step_seconds,
+            charged_seconds: run.step_seconds + surcharge,
+        });
+        run.step_seconds
+    }
+
+    fn enter_rival(&mut self, result: Result<ResidencySchedule, PlanError>) {
+        match result {
+            Ok(schedule) => self.to_match = self.enter(schedule).min(self.to_match),
+            // Of two caps that would do, the lower is the better advice.
+            Err(refusal) => {
+                let refusals = self.refusal.take().into_iter().chain([refusal]);
+                self.refusal = refusals.min_by_key(|refusal| match refusal {
+                    PlanError::HostCapTooSmall { needed, .. } => Some(*needed),
+                    _ => None,
                 });
-                if wins_tie || self.is_open_to(run.step_seconds) {
-                    self.best = Some((run.step_seconds, run.reruns, schedule));
-                }
             }
-            Err(refusal) => self.refusal = Some(refusal),
         }
     }
 
-    fn result(self) -> Result<ResidencySchedule, PlanError> {
-        let best = self.best.map(|(.., schedule)| schedule);
-        best.ok_or_else(|| self.refusal.expect("`recompute` was entered, and refused"))
+    fn leader(&self) -> Option<usize> {
+        let entries = self.entries.iter().enumerate();
+        let eligible = entries.filter(|(_, entry)| entry.seconds <= self.to_match * ROUNDING);
+        let leader =
+            eligible.min_by(|(_, a), (_, b)| a.charged_seconds.total_cmp(&b.charged_seconds));
+        leader.map(|(index, _)| index)
+    }
+
+    fn winner(mut self) -> Result<ResidencySchedule, PlanError> {
+        match self.leader() {
+            Some(leader) => Ok(self.entries.swap_remove(leader).schedule),
+            None => Err(self.refusal.expect("`recompute` ran, and gave no schedule")),
+        }
     }
 }

@@ -4,7 +4,7 @@ use ebbtide_ir::{Bytes, Limits, ResidencySchedule, Trace};
 
 use crate::bound::bound_from;
 use crate::planner::require_feasible;
-use crate::rerun::{Goal, Recipes, search};
+use crate::rerun::{Goal, Recipes, Search};
 use crate::{PlanError, Planner, host};
 
 /// Drops storages and reruns their ops, and offloads only what that cannot bring under the budget.
@@ -17,17 +17,26 @@ impl Planner for RecomputePlanner {
         if trace.unmanaged_peak() <= limits.budget {
             return Ok(ResidencySchedule::empty(trace.ops().len()));
         }
-        schedule(&Recipes::new(trace), limits)
+        let recipes = Recipes::new(trace);
+        let bound = bound_without_copies(&recipes, limits);
+        schedule(&mut Search::new(&recipes, limits.budget), limits, bound)
     }
 }
 
-pub(crate) fn schedule(recipes: &Recipes, limits: &Limits) -> Result<ResidencySchedule, PlanError> {
+pub(crate) fn bound_without_copies(recipes: &Recipes, limits: &Limits) -> f64 {
     let no_host = Limits {
         host_cap: Some(Bytes::ZERO),
         ..*limits
     };
-    let bound = bound_from(recipes.trace, &recipes.plain, &no_host, 1);
-    host::within_cap(recipes.trace, limits, |limits| {
-        search(recipes, limits, Goal::FewestCopies, bound)
+    bound_from(recipes.trace, &recipes.plain, &no_host, 1)
+}
+
+pub(crate) fn schedule(
+    search: &mut Search,
+    limits: &Limits,
+    bound_seconds: f64,
+) -> Result<ResidencySchedule, PlanError> {
+    host::within_cap(search.recipes.trace, limits, |limits| {
+        search.run(limits, Goal::FewestCopies, bound_seconds)
     })
 }

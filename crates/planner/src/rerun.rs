@@ -1,19 +1,22 @@
 //! The search for the ops to rerun, which `recompute` and `joint` share.
 //!
-//! A candidate is a set of ops. [`expand`] turns it into a workload, and the machinery of `overlap`
+//! A candidate is a set of ops. [`placement`] turns it into a workload, and the machinery of `overlap`
 //! offloads whatever is still over the budget. [`ladder`] proposes candidates from minimum cuts,
 //! and [`polish`] improves the best of them.
 
 mod blocks;
-mod expand;
+mod judge;
 mod ladder;
 mod link;
+mod placement;
 mod polish;
 mod recipes;
 mod search;
+mod trim;
 
+pub(crate) use self::judge::{Goal, surcharge};
 pub(crate) use self::recipes::Recipes;
-pub(crate) use self::search::{Goal, search};
+pub(crate) use self::search::Search;
 
 /// Whether each op is to be rerun, if anything turns out to need it.
 type Selection = Vec<bool>;

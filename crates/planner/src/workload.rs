@@ -1,8 +1,11 @@
 //! A step whose reruns are decided, as the planning of its copies sees it.
 
+use std::ops::Range;
+
 use ebbtide_ir::{Bytes, StorageId, Trace};
 
-use crate::gap::{Gap, find_gaps, find_uses};
+use crate::gap::{Gap, Use, find_gaps, find_uses};
+use crate::lists::Lists;
 
 /// A schedule can release nothing in the middle of a chain of reruns, so an op and the reruns
 /// before it count as one op here.
@@ -22,10 +25,14 @@ pub(crate) struct Workload {
 impl Workload {
     /// The step with no reruns.
     pub fn new(trace: &Trace) -> Self {
+        Self::from_uses(trace, &find_uses(trace))
+    }
+
+    pub fn from_uses(trace: &Trace, uses: &Lists<Use>) -> Self {
         Self {
             seconds: trace.ops().iter().map(|op| op.seconds).collect(),
             used: trace.unmanaged_profile(),
-            gaps: find_gaps(trace, &find_uses(trace)),
+            gaps: find_gaps(trace, uses),
             ..Self::default()
         }
     }
@@ -36,22 +43,32 @@ impl Workload {
 
     /// The bytes at each op that are in one of the gaps that `counts`.
     pub fn idle(&self, counts: impl Fn(&Gap) -> bool) -> Vec<Bytes> {
-        let mut changes = vec![0_i64; self.op_count() + 1];
-        for gap in self.gaps.iter().filter(|gap| counts(gap)) {
-            changes[gap.start] += gap.bytes.0 as i64;
-            changes[gap.end] -= gap.bytes.0 as i64;
-        }
-        changes.pop();
-        let mut sum = 0;
-        let running_sum = |change| {
-            sum += change;
-            Bytes(sum as u64)
-        };
-        changes.into_iter().map(running_sum).collect()
+        let gaps = self.gaps.iter().filter(|gap| counts(gap));
+        profile(self.op_count(), gaps.map(|gap| (gap.ops(), gap.bytes)))
     }
 
     /// The first of the ops that use the most memory.
-    pub fn peak_op(&self, ops: std::ops::Range<usize>) -> Option<usize> {
+    pub fn peak_op(&self, ops: Range<usize>) -> Option<usize> {
         ops.rev().max_by_key(|&op| self.used[op])
     }
+}
+
+/// For each op, the sum of the sizes whose ranges cover it.
+pub(crate) fn profile(
+    op_count: usize,
+    ranges: impl Iterator<Item = (Range<usize>, Bytes)>,
+) -> Vec<Bytes> {
+    // A change may be negative, but no running sum is.
+    let mut sums = vec![0_u64; op_count + 1];
+    for (ops, Bytes(bytes)) in ranges {
+        sums[ops.start] = sums[ops.start].wrapping_add(bytes);
+        sums[ops.end] = sums[ops.end].wrapping_sub(bytes);
+    }
+    sums.pop();
+    let mut sum = 0_u64;
+    let running_sum = |change| {
+        sum = sum.wrapping_add(change);
+        Bytes(sum)
+    };
+    sums.into_iter().map(running_sum).collect()
 }

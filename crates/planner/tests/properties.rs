@@ -1,10 +1,12 @@
 //! What every built-in planner promises, on seeded random traces.
 
+use std::collections::BTreeSet;
+
 use ebbtide_ir::testing::{arb_trace, config};
 use ebbtide_ir::{ActionKind, Bytes, Limits, Plan, Trace, check};
 use ebbtide_planner::{
-    GreedyResidencyPlanner, OverlapPlanner, PlanError, lower_bound, offload_bound, plan,
-    planner_by_name, planner_names, simulate,
+    GreedyResidencyPlanner, JointPlanner, OverlapPlanner, PlanError, lower_bound, offload_bound,
+    plan, planner_by_name, planner_names, simulate,
 };
 use proptest::prelude::*;
 
@@ -78,6 +80,35 @@ proptest! {
             let overlap = plan(&OverlapPlanner, &trace, &limits)?;
             let seconds = |plan| simulate(&trace, plan, &limits).step_seconds;
             prop_assert!(seconds(&overlap) <= seconds(&greedy) + 1e-9);
+        }
+    }
+
+    #[test]
+    fn joint_is_never_slower_than_overlap_or_recompute(
+        (trace, limits) in arb_problem(),
+        host_cap in prop::option::of((0..10_000u64).prop_map(Bytes)),
+    ) {
+        let limits = Limits { host_cap, ..limits };
+        let seconds = |plan: Plan| simulate(&trace, &plan, &limits).step_seconds;
+        let rivals = ["overlap", "recompute"].map(|name| plan_with(name, &trace, &limits));
+        if let Some(fastest) = rivals.into_iter().flatten().map(seconds).reduce(f64::min) {
+            let joint = plan(&JointPlanner, &trace, &limits)?;
+            prop_assert!(lower_bound(&trace, &limits) <= seconds(joint.clone()) + 1e-12);
+            prop_assert!(seconds(joint) <= fastest + 1e-12);
+        }
+    }
+
+    #[test]
+    fn reruns_are_repeatable_and_use_each_recipe_once((trace, limits) in arb_problem()) {
+        for name in ["recompute", "joint"] {
+            let plan = plan_with(name, &trace, &limits)?;
+            prop_assert_eq!(&plan, &plan_with(name, &trace, &limits)?);
+            let actions = plan.schedule().ops.iter().flat_map(|op| &op.before);
+            let reruns: Vec<_> = (actions.filter(|action| action.kind == ActionKind::Recompute))
+                .map(|action| trace.created_by(action.storage))
+                .collect();
+            prop_assert_eq!(reruns.iter().collect::<BTreeSet<_>>().len(), reruns.len());
+            prop_assert_eq!(simulate(&trace, &plan, &limits).reruns, reruns.len());
         }
     }
 

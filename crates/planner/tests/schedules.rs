@@ -4,8 +4,8 @@
 
 use ebbtide_ir::{Bytes, Limits, ResidencySchedule, Trace};
 use ebbtide_planner::{
-    GreedyResidencyPlanner, OverlapPlanner, PlanError, Planner, default_planner, offload_bound,
-    plan, planner_by_name, simulate,
+    GreedyResidencyPlanner, JointPlanner, OverlapPlanner, PlanError, Planner, RecomputePlanner,
+    lower_bound, offload_bound, plan, planner_by_name, simulate,
 };
 use insta::assert_snapshot;
 
@@ -30,7 +30,10 @@ fn explain(planner: &dyn Planner, trace: &str, limits: Limits) -> String {
         Ok(plan) => {
             let run = simulate(&trace, &plan, &limits);
             let (step, stall) = (run.step_seconds, run.stall_seconds);
-            let bound = offload_bound(&trace, &limits);
+            let bound = match run.reruns {
+                0 => offload_bound(&trace, &limits),
+                _ => (lower_bound(&trace, &limits) * 1e6).round() / 1e6,
+            };
             format!("{plan}simulated: {step} s with {stall} s of stalls; bound: {bound} s")
         }
         Err(error) => error.to_string(),
@@ -182,8 +185,116 @@ fn a_host_cap_makes_storages_take_turns() {
 }
 
 #[test]
+fn a_chain_starts_from_whatever_is_cheapest_to_keep() {
+    // s2 is saved. Its input is a large temporary, made from a small one.
+    let trace = "+s0:1 !s0 @9; s0 +s1:8 !s1 @.5; s1 +s2:8 @.5; ~16 | ; s2";
+    assert_snapshot!(explain(&RecomputePlanner, trace, budget(17)), @"
+    op   before                      on device  after
+    op0                                  1 MiB
+    op1                                  9 MiB
+    op2                                 17 MiB  Drop s2
+    op3                                 17 MiB
+    op4                                  1 MiB
+    op5  Recompute s1, Recompute s2     16 MiB
+    simulated: 14 s with 0 s of stalls; bound: 13 s
+    ");
+}
+
+#[test]
+fn a_rerun_is_charged_its_overhead() {
+    let trace = "+s0 @1 *2; +s1 @2; ~4 | s1; s0";
+    assert_snapshot!(explain(&RecomputePlanner, trace, budget(8)), @"
+    op   before        on device  after
+    op0                    4 MiB
+    op1                    8 MiB  Drop s1
+    op2                    8 MiB
+    op3  Recompute s1      8 MiB
+    op4                    4 MiB
+    simulated: 8 s with 0 s of stalls; bound: 6 s
+    ");
+}
+
+#[test]
+fn a_storage_is_dropped_only_once_the_program_lets_go() {
+    let trace = "+s0 [s0; s0; s0]; ~4 | [s0; ~4; [s0";
+    assert_snapshot!(explain(&RecomputePlanner, trace, budget(4)), @"
+    op   before        on device  after
+    op0                    4 MiB
+    op1                    4 MiB
+    op2                    4 MiB  Drop s0
+    op3                    4 MiB
+    op4  Recompute s0      4 MiB  CopyD2H s0, ReleaseDevice s0
+    op5                    4 MiB
+    op6  CopyH2D s0        4 MiB
+    simulated: 10 s with 2 s of stalls; bound: 7 s
+    ");
+}
+
+#[test]
+fn recompute_offloads_only_what_has_no_recipe() {
+    let trace = "+s0 *no; +s1 @9; ; ~8 | ; s1; s0";
+    assert_snapshot!(explain(&RecomputePlanner, trace, budget(8)), @"
+    op   before        on device  after
+    op0                    4 MiB  CopyD2H s0
+    op1                    8 MiB  Drop s1
+    op2                    4 MiB  ReleaseDevice s0
+    op3                    8 MiB
+    op4  CopyH2D s0        4 MiB
+    op5  Recompute s1      8 MiB
+    op6                    4 MiB
+    simulated: 24 s with 0 s of stalls; bound: 15 s
+    ");
+}
+
+#[test]
+fn joint_fills_the_link_and_recomputes_the_rest() {
+    // The link has time for one storage, and s1 is the cheaper to make again.
+    let trace = "+s0 @2; +s1 @.5; @.5; ~8 | @2; s1; s0";
+    assert_snapshot!(explain(&JointPlanner, trace, budget(8)), @"
+    op   before        on device  after
+    op0                    4 MiB  CopyD2H s0
+    op1                    8 MiB  Drop s1
+    op2                    4 MiB  ReleaseDevice s0
+    op3                    8 MiB
+    op4  CopyH2D s0        4 MiB
+    op5  Recompute s1      8 MiB
+    op6                    4 MiB
+    simulated: 8.5 s with 0 s of stalls; bound: 8 s
+    ");
+}
+
+#[test]
+fn joint_reruns_nothing_when_the_link_is_as_good() {
+    let trace = "+s0 @0; ; ~4 | ; s0";
+    assert_snapshot!(explain(&JointPlanner, trace, budget(4)), @"
+    op   before      on device  after
+    op0                  4 MiB  CopyD2H s0
+    op1                  4 MiB  ReleaseDevice s0
+    op2                  4 MiB
+    op3  CopyH2D s0      4 MiB
+    op4                  4 MiB
+    simulated: 4 s with 0 s of stalls; bound: 4 s
+    ");
+}
+
+#[test]
+fn the_input_of_a_rerun_is_offloaded_after_its_death() {
+    let trace = "+s0:1 !s0 *no; s0 +s1:16 @.5; ; ~17 | ; s1";
+    assert_snapshot!(explain(&JointPlanner, trace, budget(17)), @"
+    op   before        on device  after
+    op0                    1 MiB
+    op1                   17 MiB  CopyD2H s0, Drop s1
+    op2                    1 MiB  ReleaseDevice s0
+    op3                   17 MiB
+    op4  CopyH2D s0        1 MiB
+    op5  Recompute s1     17 MiB
+    simulated: 6 s with 0 s of stalls; bound: 5.735294 s
+    ");
+}
+
+#[test]
 fn impossible_limits_are_refused_with_a_remedy() {
-    let planner = &*default_planner();
+    let planner = &OverlapPlanner;
     assert_snapshot!(explain(planner, "+s0; s0 +s1:8.5 =loss", budget(8)), @"op1 (loss) needs 12.50 MiB on the device at once, but the budget is 8 MiB; raise it to at least 13 MiB or shrink the batch");
     assert_snapshot!(explain(planner, CHAIN, capped(8, 7)), @"found no schedule within the host cap of 7 MiB; raise the cap to 8 MiB, or raise the budget");
     let no_link = Limits {

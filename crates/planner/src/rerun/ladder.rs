@@ -1,14 +1,16 @@
 //! Proposes reruns by raising the price of memory until the step fits.
 
 use std::ops::Range;
+use std::rc::Rc;
 
 use ebbtide_ir::{Bytes, StorageId};
 
-use super::expand::expand;
-use super::search::{Estimate, Judge};
+use super::blocks::Sizing;
+use super::judge::{Estimate, Judge, NEAR_ENOUGH};
+use super::placement::{Placement, place};
+use super::trim::trim;
 use super::{Recipes, Selection, blocks};
 use crate::cut::{Role, Tradeoff};
-use crate::occupancy::Occupancy;
 
 /// Rung `n` is the cheapest choice at the price `2^(n / RUNGS_PER_DOUBLING)` times the lowest.
 const RUNGS_PER_DOUBLING: usize = 8;
@@ -16,6 +18,9 @@ const STRIDE: usize = 2 * RUNGS_PER_DOUBLING;
 const TOP: usize = 7 * STRIDE;
 /// The lowest price, as a share of the typical one.
 const LOWEST: f64 = 1.0 / 64.0;
+
+/// Each trim cancels reruns whose inputs then go, which makes room for the next.
+const TRIMS: usize = 3;
 
 /// A storage with more readers than this, such as a mask, does not make them one change.
 const MOST_LINKED_READERS: usize = 8;
@@ -26,6 +31,14 @@ pub(super) struct Ladder<'a> {
     tradeoff: Tradeoff,
     /// Each is solved when it is first needed.
     rungs: Vec<Option<Selection>>,
+    /// The rungs that the search in hand has needed.
+    is_visited: Vec<bool>,
+}
+
+struct Candidate {
+    selection: Selection,
+    placement: Placement,
+    estimate: Estimate,
 }
 
 /// Connected ops on which the selection in hand and a rung differ: part of a layer, as a rule.
@@ -37,66 +50,83 @@ struct Change {
 }
 
 impl<'a> Ladder<'a> {
-    pub fn new(recipes: &'a Recipes, chain_limit: Bytes) -> Self {
-        let walls = blocks::walls(recipes, chain_limit);
+    pub fn new(recipes: &'a Recipes, budget: Bytes, sizing: Sizing) -> Self {
+        let walls = blocks::walls(recipes, budget, sizing);
         let role = |storage: StorageId| recipes.roles[storage.index()];
         let may_rerun = |op: usize| recipes.is_candidate[op] && !walls[op];
         Self {
             recipes,
             tradeoff: Tradeoff::new(recipes.trace, 0..walls.len(), role, may_rerun),
             rungs: vec![None; TOP + 1],
+            is_visited: vec![false; TOP + 1],
         }
     }
 
-    pub fn into_rungs(self) -> impl Iterator<Item = Selection> {
-        self.rungs.into_iter().flatten()
+    pub fn visited_rungs(&self) -> impl Iterator<Item = &Selection> {
+        let rungs = self.rungs.iter().zip(&self.is_visited);
+        rungs.filter_map(|(rung, &is_visited)| rung.as_ref().filter(|_| is_visited))
+    }
+
+    pub fn forget_visits(&mut self) {
+        self.is_visited.fill(false);
     }
 
     /// The selection with the best estimate on a link of this speed.
     pub fn climb(&mut self, judge: &Judge, bytes_per_second: f64) -> Selection {
+        let recipes = self.recipes;
         let assess = |selection: Selection| {
-            let workload = expand(self.recipes, &selection).workload;
-            (judge.estimate(&workload, bytes_per_second), selection)
+            let placement = place(recipes, &selection);
+            let estimate = judge.estimate(&placement.workload(recipes), bytes_per_second);
+            Rc::new(Candidate {
+                selection,
+                placement,
+                estimate,
+            })
         };
-        let mut current = assess(vec![false; self.recipes.plain.op_count()]);
-        let mut best = (current.0.score, current.1.clone());
+        let mut current = assess(vec![false; recipes.plain.op_count()]);
+        let mut best = current.clone();
         // Long strides while they fall short, then halved ones around the rung that is enough.
-        let (mut rung, mut stride, mut is_narrowing) = (0, STRIDE, false);
-        while !current.0.fits() && rung + stride <= TOP {
-            let next = match self.step(&current.0, &current.1, rung + stride) {
-                Some(selection) => Some(assess(selection)),
-                None => None,
-            };
-            if let Some((estimate, selection)) = &next
-                && estimate.score < best.0
-            {
-                best = (estimate.score, selection.clone());
+        let (mut rung, mut stride) = (0, STRIDE);
+        while !judge.fits(&current.estimate) && rung + stride <= TOP {
+            let next = self
+                .step(judge, &current, rung + stride)
+                .map_or(current.clone(), assess);
+            if next.estimate.score < best.estimate.score {
+                best = next.clone();
             }
-            let is_too_far = next
-                .as_ref()
-                .is_some_and(|(estimate, _)| estimate.fits() || estimate.score > current.0.score);
-            if is_too_far && stride > 1 {
-                (stride, is_narrowing) = (stride / 2, true);
-                continue;
-            }
-            current = next.unwrap_or(current);
-            if best.0.is_out_of_reach_of(&current.0) {
+            // Half the tolerance is left for stalls that the estimate misses.
+            if judge.gap(best.estimate.score) <= NEAR_ENOUGH / 2.0 {
                 break;
             }
-            rung += stride;
-            stride = match is_narrowing && stride > 1 {
-                true => stride / 2,
-                false => {
-                    is_narrowing = false;
-                    1 << (rung | STRIDE).trailing_zeros()
-                }
+            let is_too_far =
+                judge.fits(&next.estimate) || next.estimate.score > current.estimate.score;
+            if is_too_far && stride > 1 {
+                stride /= 2;
+                continue;
+            }
+            if best.estimate.score.is_out_of_reach_of(&next.estimate) {
+                break;
+            }
+            (current, rung) = (next, rung + stride);
+            stride = match stride {
+                1 | STRIDE => 1 << (rung | STRIDE).trailing_zeros(),
+                _ => stride / 2,
             };
         }
-        best.1
+        for _ in 0..TRIMS {
+            let trimmed = assess(trim(recipes, &best.placement, judge.device(&best.estimate)));
+            if trimmed.estimate.score >= best.estimate.score {
+                break;
+            }
+            best = trimmed;
+        }
+        best.selection.clone()
     }
 
     /// Takes over a rung's changes, cheapest first, where they relieve an op that is still short.
-    fn step(&mut self, estimate: &Estimate, current: &Selection, rung: usize) -> Option<Selection> {
+    fn step(&mut self, judge: &Judge, from: &Candidate, rung: usize) -> Option<Selection> {
+        let current = &from.selection;
+        self.is_visited[rung] = true;
         let target = self.rungs[rung].get_or_insert_with(|| {
             let doublings = rung as f64 / RUNGS_PER_DOUBLING as f64;
             let price = self.tradeoff.typical_price() * LOWEST * doublings.exp2();
@@ -106,7 +136,7 @@ impl<'a> Ladder<'a> {
         });
         let mut changes = changes(self.recipes, current, target);
         changes.sort_by(|a, b| a.seconds_per_byte.total_cmp(&b.seconds_per_byte));
-        let mut short = Occupancy::new(&estimate.shortfall, Bytes::ZERO);
+        let mut short = judge.device(&from.estimate);
         let mut next = None;
         for change in changes {
             if short
@@ -124,7 +154,7 @@ impl<'a> Ladder<'a> {
 
 fn changes(recipes: &Recipes, current: &Selection, target: &Selection) -> Vec<Change> {
     let trace = recipes.trace;
-    let placement = super::expand::place(recipes, target).0;
+    let placement = place(recipes, target).before;
     let mut is_pending: Vec<_> = current.iter().zip(target).map(|(a, b)| a != b).collect();
     let mut is_counted = vec![false; trace.storages().len()];
     let is_stored = |storage: StorageId, selection: &Selection| {

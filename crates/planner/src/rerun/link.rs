@@ -6,8 +6,8 @@ use crate::host;
 use crate::workload::Workload;
 
 pub(super) struct LinkEstimate {
-    /// By how much each op is over the budget once the link has done all that it can for free.
-    pub shortfall: Vec<Bytes>,
+    /// What is on the device at each op once the link has done all that it can for free.
+    pub resident: Vec<Bytes>,
     /// Bytes that compute must wait for, on their way out and on their way back.
     pub late_saves: f64,
     pub late_loads: f64,
@@ -18,7 +18,7 @@ pub(super) struct LinkEstimate {
 impl LinkEstimate {
     pub fn new(workload: &Workload, limits: &Limits, bytes_per_second: f64) -> Self {
         let mut estimate = Self {
-            shortfall: Vec::with_capacity(workload.op_count()),
+            resident: Vec::with_capacity(workload.op_count()),
             late_saves: 0.0,
             late_loads: 0.0,
             overflow: Bytes::ZERO,
@@ -33,8 +33,10 @@ impl LinkEstimate {
             let movable = idle.min(cap);
             estimate.overflow = estimate.overflow.max(excess(op).saturating_sub(movable));
             let carried = bytes_per_second * workload.seconds[op];
-            let missing = saved.pass(float(excess(op)), float(movable), carried);
-            estimate.shortfall.push(missing);
+            let away = saved.pass(float(excess(op)), float(movable), carried);
+            estimate
+                .resident
+                .push(workload.used[op].saturating_sub(away));
         }
         estimate.late_saves = saved.late;
 
@@ -44,8 +46,9 @@ impl LinkEstimate {
         for (op, &idle) in idle.iter().enumerate().rev() {
             let carried = bytes_per_second * workload.seconds[op];
             let returning = excess(op).saturating_sub(unneeded[op]);
-            let missing = loaded.pass(float(returning), float(idle.min(cap)), carried);
-            estimate.shortfall[op] = estimate.shortfall[op].max(missing);
+            let away = loaded.pass(float(returning), float(idle.min(cap)), carried);
+            estimate.resident[op] =
+                estimate.resident[op].max(workload.used[op].saturating_sub(away + unneeded[op]));
         }
         estimate.late_loads = loaded.late;
         estimate
@@ -63,13 +66,13 @@ struct Sweep {
 }
 
 impl Sweep {
-    /// Passes an op, and returns how much of its excess cannot be away for free.
+    /// Passes an op, and returns how much can be away during it for free.
     fn pass(&mut self, excess: f64, movable: f64, carried: f64) -> Bytes {
         let least = |a: f64, b: f64| if a < b { a } else { b };
         let (free, forced) = (least(self.free, movable), least(self.forced, movable));
         let late = least(excess, movable) - least(excess, forced);
         self.late += late;
         (self.free, self.forced) = (free + carried, forced + late + carried);
-        Bytes((excess - free) as u64)
+        Bytes(free as i64 as u64)
     }
 }

@@ -22,6 +22,8 @@ pub(crate) struct Recipes<'a> {
     pub(super) gaps: Lists<Gap>,
     /// The ops over which each storage is absent if it is dropped.
     pub(super) drop_gaps: Vec<Option<Range<usize>>>,
+    /// The ops at which a backward pass starts.
+    pub(super) turns: Vec<usize>,
     pub(super) roles: Vec<Role>,
     /// The ops whose rerun might be of use, in order.
     pub(super) candidates: Vec<usize>,
@@ -36,7 +38,8 @@ pub(crate) struct Recipes<'a> {
 impl<'a> Recipes<'a> {
     pub fn new(trace: &'a Trace) -> Self {
         let (ops, storages) = (trace.ops().len(), trace.storages().len());
-        let plain = Workload::new(trace);
+        let uses = find_uses(trace);
+        let plain = Workload::from_uses(trace, &uses);
         let keyed = plain.gaps.iter().map(|gap| (gap.storage.index(), *gap));
         let gaps = Lists::group(storages, keyed.collect());
         let (turns, peak) = (turns(trace), plain.peak_op(0..ops).unwrap_or(0));
@@ -69,9 +72,10 @@ impl<'a> Recipes<'a> {
             trace,
             plain,
             simulator: Simulator::new(trace),
-            uses: find_uses(trace),
+            uses,
             gaps,
             drop_gaps,
+            turns,
             roles,
             readers: Lists::group(storages, candidates.iter().flat_map(reads).collect()),
             candidates,
@@ -84,16 +88,9 @@ impl<'a> Recipes<'a> {
     pub(super) fn producer(&self, storage: StorageId) -> usize {
         self.trace.created_by(storage).index()
     }
-
-    /// The bytes that are dropped if the op is rerun.
-    pub(super) fn wanted_bytes(&self, op: usize) -> Bytes {
-        let results = self.trace.ops()[op].creates.iter();
-        let wanted = results.filter(|result| self.roles[result.index()] == Role::Wanted);
-        wanted.map(|&result| self.trace.bytes(result)).sum()
-    }
 }
 
-/// The ops at which a backward pass starts. A trace names only the first.
+/// A trace names only the first.
 fn turns(trace: &Trace) -> Vec<usize> {
     let mut turns = vec![trace.backward_from()];
     let mut run_start = trace.backward_from();

@@ -1,214 +1,109 @@
-//! Judges selections, and decides how many to try.
+//! Decides which selections to try. The work depends on the input alone, so the result does too.
 
 use ebbtide_ir::{Bytes, Limits, ResidencySchedule};
 
-use super::expand::expand;
+use super::blocks::Sizing;
+use super::judge::{Goal, Judge, Score};
 use super::ladder::Ladder;
-use super::link::LinkEstimate;
+use super::placement::place;
 use super::{Recipes, Selection, polish};
-use crate::overlap;
-use crate::workload::Workload;
 
-/// A plan this near the bound, as a share of the unmanaged time, ends the search.
-const NEAR_ENOUGH: f64 = 0.003;
-
-/// What a rerun is charged beyond its time, as a share of the mean op's, so that ties go to fewer.
-const RERUN_SURCHARGE: f64 = 0.005;
-
-/// Limits on what one chain restores, as shares of the memory that is free at a typical op.
-const CHAIN_SHARES: [f64; 4] = [0.3, 0.12, 0.6, 1.0];
+/// Those that most often suffice come first. A share may exceed one, since a block often ends
+/// well short of its limit and a chain seldom restores all of it.
+const SIZINGS: [Sizing; 6] = [
+    Sizing::Even(0.5),
+    Sizing::Tapered(1.3),
+    Sizing::Even(1.0),
+    Sizing::Tapered(2.0),
+    Sizing::Even(f64::INFINITY),
+    Sizing::Even(0.15),
+];
 
 /// Whole storages never keep the link quite full, so plans for a slower one are tried too.
-const LINK_SHARES: [f64; 6] = [1.0, 0.98, 0.95, 0.9, 0.8, 0.6];
+const LINK_SHARES: [f64; 5] = [1.0, 0.97, 0.9, 0.8, 0.6];
 
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Goal {
-    /// The shortest step.
-    Fastest,
-    /// The fewest bytes copied, and then the shortest step.
-    FewestCopies,
-}
-
-/// Compared field by field, and lower is better.
-#[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
-pub(super) struct Score {
-    /// Above zero when no schedule was found.
-    pub overflow: Bytes,
-    /// Zero unless copies count against the goal.
-    pub copied: Bytes,
-    pub added_seconds: f64,
-}
-
-impl Score {
-    /// Whether further reruns, on top of those estimated, can only lose to this score.
-    pub fn is_out_of_reach_of(&self, estimate: &Estimate) -> bool {
-        self.is_clean() && estimate.rerun_seconds > self.added_seconds
-    }
-
-    pub fn is_clean(&self) -> bool {
-        self.overflow + self.copied == Bytes::ZERO
-    }
-}
-
-/// A score that is quick to find, and as a rule optimistic.
-pub(super) struct Estimate {
-    pub score: Score,
-    pub shortfall: Vec<Bytes>,
-    rerun_seconds: f64,
-}
-
-impl Estimate {
-    pub fn fits(&self) -> bool {
-        self.shortfall.iter().all(|&bytes| bytes == Bytes::ZERO)
-    }
-}
-
-pub(super) struct Judge<'a> {
+/// Searches of one step under one budget. They share minimum cuts, but none changes what a later
+/// one finds.
+pub(crate) struct Search<'a> {
     pub recipes: &'a Recipes<'a>,
-    pub limits: &'a Limits,
-    pub unmanaged_seconds: f64,
-    goal: Goal,
-    bound_seconds: f64,
+    budget: Bytes,
+    /// One for each of the first few [`SIZINGS`].
+    ladders: Vec<Ladder<'a>>,
+    best: Selection,
 }
 
-impl Judge<'_> {
-    /// The speed at which the link counts as free.
-    pub fn free_speed(&self) -> f64 {
-        match self.goal {
-            Goal::Fastest => self.limits.link_bytes_per_second.min(f64::MAX),
-            Goal::FewestCopies => 0.0,
+impl<'a> Search<'a> {
+    pub fn new(recipes: &'a Recipes, budget: Bytes) -> Self {
+        Self {
+            recipes,
+            budget,
+            ladders: Vec::new(),
+            best: Selection::new(),
         }
     }
 
-    pub fn estimate(&self, workload: &Workload, free_speed: f64) -> Estimate {
-        let link = LinkEstimate::new(workload, self.limits, free_speed);
-        let rerun_seconds = self.charge_for_reruns(workload);
-        let (copied, stalled) = match self.goal {
-            Goal::Fastest => (0.0, (link.late_saves + link.late_loads) / free_speed),
-            Goal::FewestCopies => (link.late_saves, 0.0),
-        };
-        let score = Score {
-            overflow: link.overflow,
-            copied: Bytes(copied as u64),
-            added_seconds: rerun_seconds + stalled,
-        };
-        Estimate {
-            score,
-            shortfall: link.shortfall,
-            rerun_seconds,
+    /// The best schedule found, or `None` if the host cap is in the way.
+    pub fn run(
+        &mut self,
+        limits: &Limits,
+        goal: Goal,
+        bound_seconds: f64,
+    ) -> Option<ResidencySchedule> {
+        let judge = Judge::new(self.recipes, limits, goal, bound_seconds);
+        let score = self.climb_until(&judge, |score| judge.is_near_bound(score));
+        if !self.recipes.candidates.is_empty() {
+            let donors: Vec<_> = (self.ladders.iter().flat_map(Ladder::visited_rungs)).collect();
+            self.best = polish::polish(&judge, self.best.clone(), score, &donors);
         }
+        judge.schedule(&self.best)
     }
 
-    /// Plans the copies and simulates the step, unless the estimate is already exact.
-    pub fn score(&self, workload: &Workload, estimate: &Estimate) -> Score {
-        let needs_copies = workload.used.iter().any(|&used| used > self.limits.budget);
-        if !needs_copies || estimate.score.overflow > Bytes::ZERO {
-            return estimate.score;
-        }
-        match overlap::quickly(workload, self.limits) {
-            Some(schedule) => self.score_of(workload, &schedule),
-            None => Score {
-                overflow: Bytes(1),
-                ..estimate.score
-            },
-        }
+    /// Whether the first stage of a run for [`Goal::FewestCopies`] already copies nothing. If so,
+    /// neither does the whole run, which only ever improves on it.
+    pub fn avoids_copies(&mut self, limits: &Limits, bound_seconds: f64) -> bool {
+        let judge = Judge::new(self.recipes, limits, Goal::FewestCopies, bound_seconds);
+        self.climb_until(&judge, |score| score.is_clean())
+            .is_clean()
     }
 
-    fn score_of(&self, workload: &Workload, schedule: &ResidencySchedule) -> Score {
-        let run = (self.recipes.simulator).run(schedule, self.limits.link_bytes_per_second);
-        Score {
-            overflow: Bytes::ZERO,
-            copied: match self.goal {
-                Goal::Fastest => Bytes::ZERO,
-                Goal::FewestCopies => run.offloaded_bytes,
-            },
-            added_seconds: self.charge_for_reruns(workload) + run.stall_seconds,
-        }
-    }
-
-    pub fn assess(&self, selection: &Selection) -> Score {
-        let workload = expand(self.recipes, selection).workload;
-        self.score(&workload, &self.estimate(&workload, self.free_speed()))
-    }
-
-    pub fn is_near_bound(&self, score: Score) -> bool {
-        let seconds = self.unmanaged_seconds * (1.0 - NEAR_ENOUGH) + score.added_seconds;
-        score.is_clean() && seconds <= self.bound_seconds
-    }
-
-    fn charge_for_reruns(&self, workload: &Workload) -> f64 {
-        let share_rerun = workload.reruns.len() as f64 / workload.op_count() as f64;
-        workload.rerun_seconds + RERUN_SURCHARGE * share_rerun * self.unmanaged_seconds
-    }
-}
-
-/// The best schedule found for a step that is over its budget, or `None` if the host cap is in
-/// the way. The work done depends on the arguments alone, so the result does too.
-pub(crate) fn search(
-    recipes: &Recipes,
-    limits: &Limits,
-    goal: Goal,
-    bound_seconds: f64,
-) -> Option<ResidencySchedule> {
-    let judge = Judge {
-        recipes,
-        limits,
-        unmanaged_seconds: recipes.trace.unmanaged_seconds(),
-        goal,
-        bound_seconds,
-    };
-    let mut selection = vec![false; recipes.plain.op_count()];
-    if !recipes.candidates.is_empty() {
-        let (score, rungs) = climb_ladders(&judge, &mut selection);
-        selection = polish::polish(&judge, selection, score, &rungs);
-    }
-    let workload = expand(recipes, &selection).workload;
-    let quick = overlap::quickly(&workload, limits).map(|it| (judge.score_of(&workload, &it), it));
-    if quick
-        .as_ref()
-        .is_some_and(|(score, _)| judge.is_near_bound(*score))
-    {
-        return quick.map(|(_, schedule)| schedule);
-    }
-    let thorough = overlap::fastest(&workload, &recipes.simulator, limits);
-    let thorough = thorough.map(|it| (judge.score_of(&workload, &it), it));
-    let best = thorough
-        .into_iter()
-        .chain(quick)
-        .reduce(|a, b| if b.0 < a.0 { b } else { a });
-    best.map(|(_, schedule)| schedule)
-}
-
-/// Replaces `best` with each better selection. Returns its score, and the rungs that were solved.
-fn climb_ladders(judge: &Judge, best: &mut Selection) -> (Score, Vec<Selection>) {
-    let mut floors = judge.recipes.trace.floor_profile();
-    let middle = floors.len() / 2;
-    let room = judge.limits.budget - *floors.select_nth_unstable(middle).1;
-    let link_shares = match judge.goal {
-        Goal::Fastest => &LINK_SHARES[..],
-        Goal::FewestCopies => &LINK_SHARES[..1],
-    };
-
-    let (mut best_score, mut rungs) = (judge.assess(best), Vec::new());
-    for chain_share in CHAIN_SHARES {
-        let mut ladder = Ladder::new(judge.recipes, Bytes((room.0 as f64 * chain_share) as u64));
-        for link_share in link_shares {
-            if judge.is_near_bound(best_score) {
-                return (best_score, rungs);
+    /// Starts from no reruns, and tries one ladder after another.
+    fn climb_until(&mut self, judge: &Judge, is_enough: impl Fn(Score) -> bool) -> Score {
+        self.ladders.iter_mut().for_each(Ladder::forget_visits);
+        self.best = vec![false; self.recipes.plain.op_count()];
+        let mut score = judge.assess(&self.best);
+        for index in 0..SIZINGS.len() {
+            if is_enough(score) || self.recipes.candidates.is_empty() {
+                break;
             }
-            let selection = ladder.climb(judge, judge.free_speed() * link_share);
-            let workload = expand(judge.recipes, &selection).workload;
+            score = self.climb(index, judge, score);
+        }
+        score
+    }
+
+    /// Tries to beat the best selection with one ladder, and returns the best score.
+    fn climb(&mut self, index: usize, judge: &Judge, mut best_score: Score) -> Score {
+        if index == self.ladders.len() {
+            (self.ladders).push(Ladder::new(self.recipes, self.budget, SIZINGS[index]));
+        }
+        for share in LINK_SHARES {
+            let selection = self.ladders[index].climb(judge, judge.free_speed() * share);
+            let workload = place(self.recipes, &selection).workload(self.recipes);
             let estimate = judge.estimate(&workload, judge.free_speed());
             // A slower link only leads to more reruns.
-            if best_score.is_out_of_reach_of(&estimate) {
+            if estimate.score >= best_score {
                 break;
             }
             let score = judge.score(&workload, &estimate);
             if score < best_score {
-                (best_score, *best) = (score, selection);
+                (best_score, self.best) = (score, selection);
+            }
+            if judge.is_near_bound(best_score)
+                || score <= estimate.score
+                || judge.free_speed() == 0.0
+            {
+                break;
             }
         }
-        rungs.extend(ladder.into_rungs());
+        best_score
     }
-    (best_score, rungs)
 }

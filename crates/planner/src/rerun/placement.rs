@@ -2,46 +2,51 @@
 
 use ebbtide_ir::{Bytes, OpIdx, StorageId};
 
-use super::Recipes;
+use super::{Recipes, Selection};
 use crate::gap::{Incarnation, Use};
 use crate::workload::Workload;
 
-/// For each op that is rerun, the op before which that happens.
-pub(super) type Placement = Vec<Option<u32>>;
-
-pub(super) struct Expansion {
-    pub workload: Workload,
-    pub placement: Placement,
+/// The reruns of a selection that something needs.
+#[derive(Clone)]
+pub(super) struct Placement {
+    /// For each op that is rerun, the op before which that happens.
+    pub before: Vec<Option<u32>>,
+    /// The same, from the last op to the first, each named by a result that it restores.
+    reruns: Vec<(usize, StorageId)>,
+    pub seconds: f64,
 }
 
-/// Selected ops that nothing needs are left out.
-pub(super) fn expand(recipes: &Recipes, selected: &[bool]) -> Expansion {
-    let (placement, reruns) = place(recipes, selected);
-    let mut books = Books {
-        recipes,
-        placement: &placement,
-        freed_by_op: recipes.freed.clone(),
-        freed_by_rerun: vec![Bytes::ZERO; placement.len()],
-        uses: Vec::new(),
-        workload: Workload {
-            gaps: Vec::with_capacity(2 * recipes.plain.gaps.len()),
-            reruns,
-            ..Workload::default()
-        },
-    };
-    books.follow_storages();
-    let workload = books.add_up();
-    Expansion {
-        workload,
-        placement,
+impl Placement {
+    pub fn selection(&self) -> Selection {
+        self.before.iter().map(Option::is_some).collect()
+    }
+
+    pub fn workload(&self, recipes: &Recipes) -> Workload {
+        let mut reruns: Vec<_> = self.reruns.iter().rev().copied().collect();
+        reruns.sort_by_key(|&(at, _)| at);
+        let mut books = Books {
+            recipes,
+            placement: &self.before,
+            freed_by_op: recipes.freed.clone(),
+            freed_by_rerun: vec![Bytes::ZERO; self.before.len()],
+            uses: Vec::new(),
+            workload: Workload {
+                gaps: Vec::with_capacity(2 * recipes.plain.gaps.len()),
+                reruns,
+                rerun_seconds: self.seconds,
+                ..Workload::default()
+            },
+        };
+        books.follow_storages();
+        books.add_up()
     }
 }
 
 /// Goes from the last op to the first, since a rerun is due when the first of its readers is.
-pub(super) fn place(recipes: &Recipes, selected: &[bool]) -> (Placement, Vec<(usize, StorageId)>) {
+pub(super) fn place(recipes: &Recipes, selected: &[bool]) -> Placement {
     let trace = recipes.trace;
     let mut placement = vec![None; selected.len()];
-    let mut reruns = Vec::new();
+    let (mut reruns, mut seconds) = (Vec::new(), 0.0);
     for &op in recipes.candidates.iter().rev().filter(|&&op| selected[op]) {
         let results = &trace.ops()[op].creates;
         let due = |result: StorageId| {
@@ -65,17 +70,20 @@ pub(super) fn place(recipes: &Recipes, selected: &[bool]) -> (Placement, Vec<(us
         if let Some(&result) = results.iter().find(is_restored) {
             placement[op] = Some(at as u32);
             reruns.push((at, result));
+            seconds += trace.ops()[op].rerun_seconds();
         }
     }
-    reruns.reverse();
-    reruns.sort_by_key(|&(at, _)| at);
-    (placement, reruns)
+    Placement {
+        before: placement,
+        reruns,
+        seconds,
+    }
 }
 
 /// The reruns that read a storage: the op before which each runs, and the op that it repeats.
 fn rerun_reads<'a>(
     recipes: &'a Recipes,
-    placement: &'a Placement,
+    placement: &'a [Option<u32>],
     storage: StorageId,
 ) -> impl Iterator<Item = (usize, usize)> + 'a {
     let readers = recipes.readers[storage.index()].iter();
@@ -92,7 +100,7 @@ fn is_absent(recipes: &Recipes, storage: StorageId, at: usize) -> bool {
 
 struct Books<'a> {
     recipes: &'a Recipes<'a>,
-    placement: &'a Placement,
+    placement: &'a [Option<u32>],
     freed_by_op: Vec<Bytes>,
     freed_by_rerun: Vec<Bytes>,
     /// Those of the storage in hand, by ops and by reruns.
@@ -184,7 +192,6 @@ impl Books<'_> {
                 most = most.max(live + ops[rerun].scratch_bytes);
                 live -= self.freed_by_rerun[rerun];
                 workload.seconds[index] += ops[rerun].rerun_seconds();
-                workload.rerun_seconds += ops[rerun].rerun_seconds();
             }
             live += recipes.created[index];
             workload.used.push(most.max(live + op.scratch_bytes));
