@@ -38,18 +38,8 @@ impl Planner for JointPlanner {
         if offloading_may_do {
             contest.enter_rival(OverlapPlanner.build(trace, limits));
         }
-        let mut search = Search::new(&recipes, limits.budget);
-        if contest.loses_to(bound)
-            && let Some(schedule) = search.run(limits, Goal::Fastest, bound)
-        {
-            contest.enter(schedule);
-        }
-        // Each rival is skipped only when a bound proves that it cannot win.
         if contest.loses_to(bound) {
-            let rerun_bound = recompute::bound_without_copies(&recipes, limits);
-            if contest.loses_to(rerun_bound) || !search.avoids_copies(limits, rerun_bound) {
-                contest.enter_rival(recompute::schedule(&mut search, limits, rerun_bound));
-            }
+            contest.enter_reruns(bound);
         }
         if !offloading_may_do && contest.loses_to(offload_bound) {
             contest.enter_rival(OverlapPlanner.build(trace, limits));
@@ -79,6 +69,23 @@ impl Contest<'_> {
     fn loses_to(&self, seconds: f64) -> bool {
         self.leader()
             .is_none_or(|leader| seconds * ROUNDING < self.entries[leader].charged_seconds)
+    }
+
+    /// Enters the fastest mix of reruns and copies, and `recompute`'s unless that cannot win.
+    fn enter_reruns(&mut self, bound: f64) {
+        let limits = self.limits;
+        let mut search = Search::new(self.recipes, limits.budget);
+        let rerun_bound = recompute::bound_without_copies(self.recipes, limits);
+        let is_bounded = search.avoids_copies(limits, rerun_bound);
+        if !is_bounded {
+            self.enter_rival(recompute::schedule(&mut search, limits, rerun_bound));
+        }
+        if let Some(schedule) = search.run(limits, Goal::Fastest, bound) {
+            self.enter(schedule);
+        }
+        if is_bounded && self.loses_to(rerun_bound) {
+            self.enter_rival(recompute::schedule(&mut search, limits, rerun_bound));
+        }
     }
 
     /// Returns the schedule's time.

@@ -243,7 +243,6 @@ fn the_optimum_lies_between_the_bound_and_joints_plan_and_is_mostly_found() {
         );
         found += usize::from(planned == optimum);
     }
-    println!("FOUND {found}");
     assert!(found >= CASES * 9 / 10, "{found}");
 }
 
@@ -270,7 +269,6 @@ fn with_no_host_the_optimum_lies_between_the_bound_and_recomputes_plan() {
             planned += 1;
         }
     }
-    println!("FOUND {planned} {possible}");
     // The rest take a second rerun of some op, or a drop that no session can replay.
     assert!(planned >= possible * 8 / 10, "{planned} of {possible}");
 }

@@ -22,8 +22,8 @@ const SIZINGS: [Sizing; 6] = [
 /// Whole storages never keep the link quite full, so plans for a slower one are tried too.
 const LINK_SHARES: [f64; 5] = [1.0, 0.97, 0.9, 0.8, 0.6];
 
-/// Searches of one step under one budget. They share minimum cuts, but none changes what a later
-/// one finds.
+/// Searches of one step under one budget. They share minimum cuts, but one for
+/// [`Goal::FewestCopies`] finds the same whatever came before it.
 pub(crate) struct Search<'a> {
     pub recipes: &'a Recipes<'a>,
     budget: Bytes,
@@ -38,7 +38,7 @@ impl<'a> Search<'a> {
             recipes,
             budget,
             ladders: Vec::new(),
-            best: Selection::new(),
+            best: vec![false; recipes.plain.op_count()],
         }
     }
 
@@ -50,7 +50,15 @@ impl<'a> Search<'a> {
         bound_seconds: f64,
     ) -> Option<ResidencySchedule> {
         let judge = Judge::new(self.recipes, limits, goal, bound_seconds);
-        let score = self.climb_until(&judge, |score| judge.is_near_bound(score));
+        let earlier = std::mem::take(&mut self.best);
+        let mut score = self.climb_until(&judge, |score| judge.is_near_bound(score));
+        // Near the floor, what copies the least is often the better start.
+        if goal == Goal::Fastest && !judge.is_near_bound(score) {
+            let earlier_score = judge.assess(&earlier);
+            if earlier_score < score {
+                (self.best, score) = (earlier, earlier_score);
+            }
+        }
         if !self.recipes.candidates.is_empty() {
             let donors: Vec<_> = (self.ladders.iter().flat_map(Ladder::visited_rungs)).collect();
             self.best = polish::polish(&judge, self.best.clone(), score, &donors);
