@@ -1,8 +1,10 @@
 //! The session that is entered on this thread.
 
 use std::cell::RefCell;
+use std::sync::Arc;
 
-use crate::OffloadSession;
+use crate::runtime::Runtime;
+use crate::{DeviceId, OffloadSession};
 
 thread_local! {
     static ACTIVE: RefCell<Option<OffloadSession>> = const { RefCell::new(None) };
@@ -10,6 +12,11 @@ thread_local! {
 
 pub(crate) fn get() -> Option<OffloadSession> {
     ACTIVE.with_borrow(Clone::clone)
+}
+
+/// The wiring of the active session, if that budgets this device.
+pub(crate) fn runtime_on(device: DeviceId) -> Option<Arc<Runtime>> {
+    (get()?.runtime()).filter(|runtime| runtime.device.id() == device)
 }
 
 /// Makes a session the active one until it is dropped.

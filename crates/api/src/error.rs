@@ -42,6 +42,9 @@ pub enum Error {
     /// A step could not start, or could not be planned, or broke a rule of `strict`.
     #[error(transparent)]
     Step(#[from] ExecutorError),
+    /// A swapped tensor's storage changed size before backward.
+    #[error("a swapped tensor was resized before backward used it; resize a clone instead")]
+    Resized,
     /// The session has been closed.
     #[error("this session is closed; make a new one")]
     Closed,

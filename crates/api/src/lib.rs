@@ -30,6 +30,8 @@
 mod active;
 mod config;
 mod error;
+#[doc(hidden)]
+pub mod manual;
 mod ranks;
 mod runtime;
 mod session;
@@ -44,8 +46,7 @@ pub use ebbtide_libtorch::DeviceId;
 pub use ebbtide_planner as planner;
 pub use ebbtide_planner::Planner;
 pub use error::Error;
-pub use session::{OffloadSession, Step};
-
-// Nothing here calls tch, but the shim must be built for the libtorch that tch links.
 #[cfg(feature = "tch")]
-use tch as _;
+pub use manual::closures::{checkpoint, swap};
+pub use manual::swapped_bytes;
+pub use session::{OffloadSession, Step};

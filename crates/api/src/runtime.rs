@@ -19,7 +19,7 @@ use crate::{DeviceId, Error};
 pub(crate) struct Runtime {
     pub(crate) engine: Arc<Engine>,
     shim: Shim,
-    device: Arc<TorchDevice>,
+    pub(crate) device: Arc<TorchDevice>,
     sink: Arc<Sink>,
     ranks: LocalRanks,
     /// A step has had saves that are seen only while ops are watched.

@@ -123,7 +123,7 @@ impl OffloadSession {
         self.0.shim
     }
 
-    fn runtime(&self) -> Option<Arc<Runtime>> {
+    pub(crate) fn runtime(&self) -> Option<Arc<Runtime>> {
         match &*self.0.stage.lock() {
             Stage::Open(runtime) => Some(Arc::clone(runtime)),
             Stage::Unused | Stage::Closed(_) => None,

@@ -44,6 +44,7 @@
 
 mod engine;
 mod error;
+pub mod manual;
 mod pager;
 mod recipes;
 mod replay;

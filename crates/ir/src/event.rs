@@ -68,6 +68,8 @@ pub enum Event<'a> {
     GradientKept(StorageRef),
     /// A resident storage was saved for backward, perhaps not for the first time.
     Saved(StorageRef),
+    /// The user has chosen to swap a saved storage, so no plan may drop it for a rerun instead.
+    Swapped(StorageKey),
     /// This many saves were made, since the last `Saved` or `Used`, that got no `Saved` event.
     ///
     /// A framework that leaves out small storages sends this before the next of those two and as

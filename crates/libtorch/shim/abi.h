@@ -9,7 +9,7 @@
 
 namespace ebbtide::abi {
 
-constexpr uint32_t kAbiVersion = 2;
+constexpr uint32_t kAbiVersion = 3;
 using Error = const char*;
 
 // A CUDA device's index, or this.
@@ -55,9 +55,12 @@ struct Callbacks {
   void (*drop_listener)(const void* listener);
 };
 
+struct ManualTable;
+
 // What Rust calls.
 struct Table {
   uint32_t abi_version;
+  const ManualTable* manual;
   Error (*install)(const Callbacks* callbacks);
   Error (*serve_cpu_from)(size_t smallest_bytes);
   Error (*enter)(const void* listener, int32_t device, uint64_t min_bytes, bool watch_ops);

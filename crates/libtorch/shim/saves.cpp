@@ -167,6 +167,7 @@ struct HookingEngine final : ForwardingEngine {
   std::unique_ptr<SavedVariableHooks> get_default_saved_variable_hooks() override {
     // Checkpointing's hooks and the user's own come first.
     if (auto theirs = previous.get_default_saved_variable_hooks()) return theirs;
+    if (auto manual = make_region_save()) return manual;
     std::shared_ptr<Step> step = Step::current();
     // A dispatch mode, such as the compiler's tracer, would see the alias being made.
     if (!step || c10::impl::TorchDispatchModeTLS::any_modes_set()) return nullptr;

@@ -4,6 +4,7 @@
 //
 #include "allocator.cpp"
 #include "device.cpp"
+#include "manual.cpp"
 #include "operators.cpp"
 #include "ops.cpp"
 #include "recipes.cpp"
@@ -29,6 +30,7 @@ abi::Error install(const abi::Callbacks* callbacks) {
 extern "C" __attribute__((visibility("default"))) const abi::Table* ebbtide_shim_table() {
   static const abi::Table table = {
       .abi_version = abi::kAbiVersion,
+      .manual = &manual::table,
       .install = install,
       .serve_cpu_from = serve_cpu_from,
       .enter = enter,

@@ -121,6 +121,9 @@ at::Tensor tensor_over(c10::Storage storage, caffe2::TypeMeta dtype);
 bool is_function_call(const at::RecordFunction& call);
 void announce_writes(Step* step, const at::RecordFunction& call, const Operator* op);
 
+// manual.cpp
+std::unique_ptr<torch::autograd::SavedVariableHooks> make_region_save();
+
 // ops.cpp
 at::RecordFunctionCallback op_watcher();
 

@@ -7,7 +7,7 @@ use ebbtide_ir::{Bytes, Obstacle, StorageKey, StorageRef};
 
 use crate::ShimError;
 
-pub(crate) const ABI_VERSION: u32 = 2;
+pub(crate) const ABI_VERSION: u32 = 3;
 pub(crate) const CPU: i32 = -1;
 pub(crate) const OBSTACLES: [Obstacle; 4] = [
     Obstacle::Small,
@@ -96,6 +96,7 @@ pub(crate) struct Callbacks {
 #[repr(C)]
 pub(crate) struct Table {
     pub(crate) abi_version: u32,
+    pub(crate) manual: &'static crate::manual::abi::ManualTable,
     pub(crate) install: extern "C" fn(&'static Callbacks) -> Status,
     pub(crate) serve_cpu_from: unsafe extern "C" fn(usize) -> Status,
     pub(crate) enter: unsafe extern "C" fn(Listener, i32, u64, bool) -> Status,

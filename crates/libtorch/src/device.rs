@@ -49,6 +49,7 @@ pub struct TorchDevice {
     min_bytes: Bytes,
     reruns: TorchReruns,
     is_watching_ops: AtomicBool,
+    moves_any_block: bool,
 }
 
 enum Memory {
@@ -88,10 +89,17 @@ impl TorchDevice {
                 fingerprints: Mutex::default(),
             })),
             is_watching_ops: AtomicBool::new(true),
+            moves_any_block: false,
         };
         // This fails if torch has no such device.
         device.stream()?;
         Ok(device)
+    }
+
+    /// Also moves RAM from before the arena, which frees memory though no budget counts it.
+    pub fn moving_any_block(mut self) -> Self {
+        self.moves_any_block = true;
+        self
     }
 
     /// Which device this is.
@@ -204,11 +212,11 @@ impl Device for TorchDevice {
         drop(saves);
         match self.memory {
             // A block from before the arena is not counted, so moving it would gain nothing.
-            Memory::Ram(arena, _) => {
+            Memory::Ram(arena, _) if !self.moves_any_block => {
                 // SAFETY: as above.
                 is_unreachable && arena.contains(unsafe { (self.shim.0.address)(key) })
             }
-            Memory::Cuda { .. } => is_unreachable,
+            _ => is_unreachable,
         }
     }
 

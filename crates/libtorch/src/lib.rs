@@ -13,6 +13,7 @@ mod barrier;
 mod checksum;
 mod device;
 mod listener;
+pub mod manual;
 mod ram;
 mod reruns;
 mod saves;

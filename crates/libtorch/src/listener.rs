@@ -65,7 +65,7 @@ unsafe fn answer(
 }
 
 /// Turns an error or a panic into a message that can cross the border.
-fn guarded(work: impl FnOnce() -> Result<(), Box<dyn Error>>) -> abi::Error {
+pub(crate) fn guarded(work: impl FnOnce() -> Result<(), Box<dyn Error>>) -> abi::Error {
     thread_local! {
         static MESSAGE: RefCell<CString> = RefCell::default();
     }

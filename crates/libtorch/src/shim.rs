@@ -24,6 +24,8 @@ pub const SHIM_SOURCES: &[(&str, &str)] = sources![
     "shim.cpp",
     "allocator.cpp",
     "device.cpp",
+    "manual.cpp",
+    "manual_abi.h",
     "operators.cpp",
     "ops.cpp",
     "python.cpp",

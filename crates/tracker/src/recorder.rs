@@ -39,6 +39,11 @@ impl TraceRecorder {
             Event::Overwriting(storage) => self.overwrite(storage),
             Event::OpEnd { outputs } => self.end_op(outputs),
             Event::Saved(storage) => self.save(storage),
+            Event::Swapped(key) => {
+                if let Some(id) = self.saved_id(key) {
+                    self.rerunnable.remove(self.lives[id.index()].created);
+                }
+            }
             Event::Used(key) => self.use_saved(key),
             Event::Died(key) => {
                 let op = self.latest_op();

@@ -49,6 +49,10 @@ impl Rerunnable {
         inputs.for_each(|input| self.readers.entry(input).or_default().push(op));
     }
 
+    pub(crate) fn remove(&mut self, op: usize) {
+        self.ops.remove(&op);
+    }
+
     /// A new storage owes nothing to the one whose key it has.
     pub(crate) fn note_new(&mut self, storage: StorageRef) {
         self.readers.remove(&storage);

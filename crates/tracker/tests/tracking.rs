@@ -1,6 +1,8 @@
 //! Storage identity, and the traces that events give.
 
-use ebbtide_ir::{Bytes, Event, Hold, OpIdx, StorageId, StorageKey, StorageRef, testing};
+use ebbtide_ir::{
+    Bytes, Event, Hold, OpIdx, Repeatable, StorageId, StorageKey, StorageRef, testing,
+};
 use ebbtide_tracker::{ActivationTracker, TraceRecorder};
 use proptest::prelude::*;
 
@@ -131,6 +133,24 @@ fn neither_a_reused_key_nor_a_kept_gradient_lengthens_a_life() {
         recorder.finish(&[]).0.unmanaged_profile(),
         [4, 4, 0].map(Bytes::mib)
     );
+}
+
+#[test]
+fn the_op_that_makes_a_swapped_storage_is_not_rerun() {
+    let mut recorder = TraceRecorder::default();
+    let results = [storage(1, 4), storage(2, 4)];
+    for result in results {
+        let (name, inputs, target) = ("op", &[][..], None);
+        recorder.record(Event::OpBegin { name, inputs });
+        recorder.record(Event::Repeatable(Repeatable { inputs, target }));
+        let outputs = &[Some(result)];
+        recorder.record(Event::OpEnd { outputs });
+        recorder.record(Event::Saved(result));
+    }
+    recorder.record(Event::Swapped(results[0].key));
+    let (trace, _) = recorder.finish(&[]);
+    let answers: Vec<_> = trace.ops().iter().map(|op| op.rerunnable).collect();
+    assert_eq!(answers, [Some(false), Some(true)]);
 }
 
 proptest! {

@@ -111,6 +111,11 @@ impl Engine {
         }
     }
 
+    /// Makes the moves that the user has placed by hand, within the budget.
+    pub fn mover(&self) -> Arc<dyn crate::manual::Mover> {
+        self.pager.clone()
+    }
+
     /// How the next step will start.
     pub fn mode(&self) -> Mode {
         if self.state.lock().repertoire.latest().is_some() {

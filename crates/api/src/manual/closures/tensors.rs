@@ -1,0 +1,50 @@
+//! Passes tensors between tch and the shim.
+
+#![allow(unsafe_code, reason = "tch and the shim share tensors by address")]
+
+use std::error::Error;
+
+use ebbtide_libtorch::Shim;
+use ebbtide_libtorch::manual::{Hold, Packed, TensorRef};
+use tch::Tensor;
+
+pub(super) fn lend(tensor: &Tensor) -> TensorRef<'_> {
+    // SAFETY: a tch tensor owns an `at::Tensor`, and this one is only read.
+    unsafe { TensorRef::new(tensor.as_ptr().cast_mut().cast()) }
+}
+
+pub(super) fn unpack(hold: &Hold) -> Result<Tensor, Box<dyn Error>> {
+    let mut tensor = Tensor::new();
+    // SAFETY: the tensor is undefined, and outlives the call.
+    hold.unpack(unsafe { TensorRef::new(tensor.as_mut_ptr().cast()) })?;
+    Ok(tensor)
+}
+
+/// Saves the values alone: an op's result that kept its own node would make a cycle.
+pub(super) fn keep(shim: Shim, tensor: TensorRef<'_>) -> Result<Resident, Box<dyn Error>> {
+    // SAFETY: the borrowed pointer is an `at::Tensor`, which is what tch's are.
+    let values = unsafe { Tensor::clone_from_ptr(tensor.as_ptr().cast()) }.f_detach()?;
+    let hold = shim.with_hooks(None, || shim.save_as_autograd(lend(&values)))?;
+    Ok(Resident(hold))
+}
+
+/// A save that no region moves or drops.
+pub(super) struct Resident(Hold);
+
+impl Packed for Resident {
+    fn unpack(&self, into: TensorRef<'_>) -> Result<(), Box<dyn Error>> {
+        Ok(self.0.unpack(into)?)
+    }
+}
+
+/// What a rerun must reproduce of each saved tensor.
+#[derive(Debug, PartialEq)]
+pub(super) struct Metadata(Vec<i64>, Option<tch::Kind>, tch::Device);
+
+impl Metadata {
+    pub(super) fn of(tensor: TensorRef<'_>) -> Self {
+        // SAFETY: as in `keep`.
+        let tensor = unsafe { Tensor::clone_from_ptr(tensor.as_ptr().cast()) };
+        Self(tensor.size(), tensor.f_kind().ok(), tensor.device())
+    }
+}

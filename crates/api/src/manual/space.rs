@@ -1,0 +1,104 @@
+//! The wiring for swaps that no session makes: a torch device, its tier, and no budget.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use ebbtide_executor::Executor;
+use ebbtide_executor::manual::{Mover, Unbudgeted};
+use ebbtide_ir::{Bytes, Event};
+use ebbtide_libtorch::manual::Keeper;
+use ebbtide_libtorch::{EventSink, RamLease, Shim, TorchDevice};
+use ebbtide_residency::{ResidencyError, ResidencyManager, Tier};
+use ebbtide_tier_cuda::{CudaTier, spare_memory};
+use ebbtide_tier_disk::{Caveat, DiskTier, SpillFolder};
+use parking_lot::Mutex;
+
+use super::allowance::{Allowance, ChargedTier};
+use crate::ranks::LocalRanks;
+use crate::{DeviceId, Error, active};
+
+/// A smaller storage would take a whole block of the tier, and free next to nothing.
+const SMALLEST_SWAPPED: Bytes = Bytes(4096);
+/// Without a pool: the default of a session's `max_offload_activation_mb`.
+const DEFAULT_CAP: Bytes = Bytes::mib(65536);
+
+pub(super) struct Space {
+    pub(super) mover: Arc<Unbudgeted>,
+    pub(super) keeper: Keeper,
+    caveat: Mutex<Option<Caveat>>,
+    has_reported_fault: AtomicBool,
+    _ram: Option<RamLease>,
+}
+
+struct Sink(Arc<Unbudgeted>);
+
+impl EventSink for Sink {
+    fn on_event(&self, event: Event<'_>) -> Result<(), Box<dyn std::error::Error>> {
+        Ok(self.0.on_event(event)?)
+    }
+}
+
+impl Space {
+    pub(super) fn new(
+        shim: Shim,
+        id: DeviceId,
+        allowance: Option<&Arc<Allowance>>,
+    ) -> Result<Self, Error> {
+        let ranks = LocalRanks::from_environment()?;
+        let (mut caveat, mut ram) = (None, None);
+        let (mut tier, mut cap): (Arc<dyn Tier>, _) = if let DeviceId::Cuda(index) = id {
+            let cap = ranks.share(DEFAULT_CAP, spare_memory);
+            (Arc::new(CudaTier::new(index)?), cap)
+        } else {
+            let folder = SpillFolder::find_default()?;
+            let cap = ranks.share(DEFAULT_CAP, || folder.free_space());
+            caveat = folder.caveat().cloned();
+            ram = Some(RamLease::new(shim, SMALLEST_SWAPPED)?);
+            (Arc::new(DiskTier::new(folder)), cap)
+        };
+        if let Some(allowance) = allowance {
+            tier = Arc::new(ChargedTier::new(tier, Arc::clone(allowance)));
+            cap = allowance.cap();
+        }
+        #[allow(
+            unsafe_code,
+            reason = "this is the wiring that the device's safety depends on"
+        )]
+        // SAFETY: only this manager gets the device, with the tier for its memory, and the keeper
+        // feeds it with the events of the device's holds.
+        let device =
+            Arc::new(unsafe { TorchDevice::new(shim, id, SMALLEST_SWAPPED) }?.moving_any_block());
+        let residency = ResidencyManager::new(device.clone(), tier, cap);
+        let make_room = move |bytes| {
+            if let Some(runtime) = active::runtime_on(id) {
+                // Making room cannot fail: a session that is out of it warns when its step ends.
+                let _ = runtime.engine.on_event(Event::Allocating(bytes));
+            }
+        };
+        let mover = Arc::new(Unbudgeted::new(residency, Box::new(make_room)));
+        Ok(Self {
+            keeper: shim.keeper(device, Arc::new(Sink(mover.clone())))?,
+            mover,
+            caveat: Mutex::new(caveat),
+            has_reported_fault: AtomicBool::new(false),
+            _ram: ram,
+        })
+    }
+
+    /// Each kind is given once.
+    pub(super) fn take_warnings(&self) -> impl Iterator<Item = String> + use<> {
+        let has_swapped = self.mover.residency().total_saved_bytes() > Bytes::ZERO;
+        let caveat = (self.caveat.lock().take_if(|_| has_swapped))
+            .map(|caveat| format!("{caveat} (outside a session, set TMPDIR)"));
+        let fault = (self.mover.take_fault())
+            .filter(|_| !self.has_reported_fault.swap(true, Relaxed))
+            .map(|fault| match fault {
+                ResidencyError::PoolExhausted { cap, .. } => {
+                    format!("their cap of {cap} is full; give a cpu_pool with more max_host_bytes")
+                }
+                fault => fault.to_string(),
+            })
+            .map(|cause| format!("some swapped tensors stay on the device: {cause}"));
+        caveat.into_iter().chain(fault)
+    }
+}

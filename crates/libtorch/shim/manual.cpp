@@ -1,0 +1,197 @@
+// What the manual API needs of libtorch: saves that it owns, hooks that run Rust, and the state
+// that a rerun repeats.
+#include <ATen/autocast_mode.h>
+#include <c10/core/CachingDeviceAllocator.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
+#include <torch/csrc/autograd/saved_variable.h>
+
+#include "manual_abi.h"
+#include "shim.h"
+
+namespace ebbtide {
+namespace manual {
+
+using torch::autograd::SavedVariableHooks;
+
+// Rust passes the address of a TensorImpl pointer for a tensor that Python owns.
+static_assert(sizeof(at::Tensor) == sizeof(c10::TensorImpl*));
+
+// Anything that Rust owns.
+struct Object {
+  virtual ~Object() = default;
+};
+
+template <class Kind>
+Kind& as(void* object) {
+  return static_cast<Kind&>(*static_cast<Object*>(object));
+}
+
+// A step that no thread enters, for saves that are made outside a session.
+struct Keeper final : Object {
+  std::shared_ptr<Step> step;
+};
+
+struct Hold : Object {
+  virtual at::Tensor unpack() = 0;
+};
+
+struct MovableHold final : Hold {
+  at::Tensor unpack() override { return save->call_unpack_hook(); }
+  std::unique_ptr<SavedVariableHooks> save;
+};
+
+struct AutogradHold final : Hold {
+  explicit AutogradHold(const at::Tensor& tensor) : saved(tensor, /*is_output=*/false) {}
+  at::Tensor unpack() override { return saved.unpack(); }
+  torch::autograd::SavedVariable saved;
+};
+
+template <class Make>
+abi::Error give(void** result, Make&& make) {
+  return guarded([&] { *result = static_cast<Object*>(make().release()); });
+}
+
+abi::Storage storage_of(const at::Tensor* tensor, int32_t* device) {
+  if (!tensor->defined() || !(tensor->is_cpu() || tensor->is_cuda())) return {};
+  *device = tensor->is_cpu() ? abi::kCpu : tensor->device().index();
+  return storage_on(tensor->device(), *tensor);
+}
+
+abi::Error open_keeper(const void* listener, int32_t device, uint64_t min_bytes, void** result) {
+  return give(result, [&] {
+    auto keeper = std::make_unique<Keeper>();
+    keeper->step = std::make_shared<Step>(listener, device_of(device), min_bytes, false);
+    return keeper;
+  });
+}
+
+// With no keeper, the save is the current step's.
+abi::Error hold(void* keeper, const at::Tensor* tensor, void** result) {
+  return give(result, [&] {
+    std::shared_ptr<Step> step = keeper ? as<Keeper>(keeper).step : Step::current();
+    TORCH_CHECK(step, "no session is active on this thread");
+    // A dispatch mode would see the alias being made.
+    c10::impl::ExcludeDispatchKeyGuard unseen(c10::python_ks);
+    auto held = std::make_unique<MovableHold>();
+    held->save = make_save(std::move(step));
+    held->save->call_pack_hook(*tensor);
+    return held;
+  });
+}
+
+// Python cannot take a new tensor from here, so a defined one is turned into an alias.
+abi::Error unpack(void* hold, at::Tensor* into) {
+  return guarded([&] {
+    c10::impl::ExcludeDispatchKeyGuard unseen(c10::python_ks);
+    at::Tensor tensor = as<Hold>(hold).unpack();
+    if (!into->defined()) {
+      *into = std::move(tensor);
+      return;
+    }
+    into->unsafeGetTensorImpl()->shallow_copy_from(tensor.getIntrusivePtr());
+    if (!tensor.is_inference()) {
+      into->unsafeGetTensorImpl()->set_version_counter(
+          tensor.unsafeGetTensorImpl()->version_counter());
+    }
+  });
+}
+
+thread_local const abi::Region* region = nullptr;
+
+class RegionSave final : public SavedVariableHooks {
+ public:
+  void call_pack_hook(const at::Tensor& tensor) override {
+    counter_ = tensor.unsafeGetTensorImpl()->version_counter();
+    version_ = counter_.current_version();
+    raise_if(region->pack(region, &tensor, &packed_));
+  }
+
+  at::Tensor call_unpack_hook() override {
+    // Autograd leaves this check to the hooks, once there are any.
+    TORCH_CHECK(counter_.current_version() == version_,
+                "a tensor that backward needs has been modified by an inplace operation since it "
+                "was saved");
+    at::Tensor tensor;
+    raise_if(calls_.unpack(packed_, &tensor));
+    return tensor;
+  }
+
+  ~RegionSave() override {
+    if (packed_) calls_.drop_packed(packed_);
+  }
+
+ private:
+  const abi::Region calls_ = *region;
+  void* packed_ = nullptr;
+  c10::VariableVersion counter_{c10::VariableVersion::DISABLED};
+  uint32_t version_ = 0;
+};
+
+struct Ambient final : Object {
+  struct Autocast {
+    c10::DeviceType device;
+    bool is_on = at::autocast::is_autocast_enabled(device);
+    c10::ScalarType type = at::autocast::get_autocast_dtype(device);
+  };
+
+  Ambient() {
+    note_generator(c10::kCPU);
+    // Asking for a GPU's generator would start CUDA.
+    if (!c10::impl::hasDeviceGuardImpl(c10::kCUDA)) return;
+    if (!c10::getDeviceAllocator(c10::kCUDA)->initialized()) return;
+    c10::DeviceIndex count = c10::impl::VirtualGuardImpl(c10::kCUDA).deviceCount();
+    for (c10::DeviceIndex index = 0; index < count; ++index) note_generator(device_of(index));
+  }
+
+  void note_generator(c10::Device device) {
+    at::Generator generator = at::globalContext().defaultGenerator(device);
+    std::lock_guard lock(generator.mutex());
+    generators.emplace_back(generator, generator.get_state());
+  }
+
+  void restore() {
+    c10::GradMode::set_enabled(has_gradients);
+    for (const Autocast& autocast : autocasts) {
+      at::autocast::set_autocast_enabled(autocast.device, autocast.is_on);
+      at::autocast::set_autocast_dtype(autocast.device, autocast.type);
+    }
+    // A cast that a rerun left there would outlive the next change to its weight.
+    at::autocast::clear_cache();
+    for (auto& [generator, state] : generators) {
+      std::lock_guard lock(generator.mutex());
+      generator.set_state(state);
+    }
+  }
+
+  bool has_gradients = c10::GradMode::is_enabled();
+  Autocast autocasts[2] = {{c10::kCPU}, {c10::kCUDA}};
+  std::vector<std::pair<at::Generator, at::Tensor>> generators;
+};
+
+const abi::ManualTable table = {
+    .destroy = [](void* object) { delete static_cast<Object*>(object); },
+    .storage_of = storage_of,
+    .storage_bytes = [](void* key) -> uint64_t {
+      return static_cast<c10::StorageImpl*>(key)->nbytes();
+    },
+    .open_keeper = open_keeper,
+    .hold = hold,
+    .save_as_autograd =
+        [](const at::Tensor* tensor, void** result) {
+          return give(result, [&] { return std::make_unique<AutogradHold>(*tensor); });
+        },
+    .unpack = unpack,
+    .replace_region = [](const abi::Region* next) { return std::exchange(region, next); },
+    .capture_ambient =
+        [](void** result) { return give(result, [] { return std::make_unique<Ambient>(); }); },
+    .restore_ambient =
+        [](void* ambient) { return guarded([&] { as<Ambient>(ambient).restore(); }); },
+};
+
+}  // namespace manual
+
+std::unique_ptr<torch::autograd::SavedVariableHooks> make_region_save() {
+  return manual::region ? std::make_unique<manual::RegionSave>() : nullptr;
+}
+
+}  // namespace ebbtide
