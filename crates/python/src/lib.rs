@@ -3,6 +3,7 @@
 //! It links no libtorch, so that one wheel serves every torch and the command line needs none.
 
 mod errors;
+mod manual;
 mod planning;
 mod session;
 
@@ -15,6 +16,8 @@ mod _native {
     use pyo3::prelude::*;
     use pyo3::types::{PyDict, PyTuple};
 
+    #[pymodule_export]
+    use crate::manual::{Allowance, SwapGroup, Swapped, Swapper, swapped_bytes};
     #[pymodule_export]
     use crate::planning::Trace;
     #[pymodule_export]

@@ -1,0 +1,142 @@
+//! Handles for `ebbtide.activation_memory`. Every call that may wait releases the GIL.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use ebbtide::ir::Bytes;
+use ebbtide::manual;
+use ebbtide_libtorch::Shim;
+use ebbtide_libtorch::manual::TensorRef;
+use pyo3::prelude::*;
+
+use crate::errors::from_session;
+
+/// Lends a `torch.Tensor` to `work`, which runs without the GIL.
+#[allow(unsafe_code)]
+fn with_tensor<T: Send>(
+    tensor: &Bound<'_, PyAny>,
+    work: impl FnOnce(TensorRef<'_>) -> Result<T, ebbtide::Error> + Send,
+) -> PyResult<T> {
+    let mut implementation: usize = tensor.getattr("_cdata")?.extract()?;
+    // SAFETY: an `at::Tensor` is one pointer to its implementation, which the Python object keeps
+    // alive. `_saved.py` passes only plain tensors, and unpacks only into new, empty ones.
+    let borrowed = unsafe { TensorRef::new((&raw mut implementation).cast()) };
+    tensor
+        .py()
+        .detach(move || work(borrowed))
+        .map_err(from_session)
+}
+
+#[pyfunction]
+pub(crate) fn swapped_bytes() -> u64 {
+    ebbtide::swapped_bytes()
+}
+
+#[pyclass(frozen, module = "ebbtide._native")]
+pub(crate) struct Allowance(Arc<manual::Allowance>);
+
+#[pymethods]
+impl Allowance {
+    #[new]
+    fn new(cap: u64) -> Self {
+        Self(Arc::new(manual::Allowance::new(Bytes(cap))))
+    }
+
+    fn charged(&self) -> u64 {
+        self.0.charged().0
+    }
+
+    fn charge(&self, bytes: u64) -> bool {
+        self.0.charge(Bytes(bytes))
+    }
+
+    fn refund(&self, bytes: u64) {
+        self.0.refund(Bytes(bytes));
+    }
+}
+
+#[pyclass(frozen, module = "ebbtide._native")]
+pub(crate) struct Swapper(Arc<manual::Swapper>);
+
+#[pymethods]
+impl Swapper {
+    #[new]
+    #[allow(unsafe_code)]
+    fn new(shim: PathBuf, allowance: Option<&Allowance>) -> PyResult<Self> {
+        // SAFETY: `_shim.py` compiled this library from our sources, for the torch that it imported.
+        let shim = unsafe { Shim::load(&shim) }.map_err(|error| from_session(error.into()))?;
+        Ok(Self(match allowance {
+            Some(allowance) => manual::Swapper::for_pool(shim, Arc::clone(&allowance.0)),
+            None => manual::Swapper::shared(shim),
+        }))
+    }
+
+    fn hold(&self, tensor: &Bound<'_, PyAny>) -> PyResult<Option<Swapped>> {
+        Ok(with_tensor(tensor, |tensor| self.0.hold(tensor))?.map(Swapped))
+    }
+
+    fn start_offload(&self, py: Python<'_>) {
+        py.detach(|| self.0.queue().start_offload());
+    }
+
+    fn finish_offload(&self, py: Python<'_>) {
+        py.detach(|| self.0.queue().finish_offload());
+    }
+
+    fn trim(&self, py: Python<'_>) {
+        py.detach(|| self.0.trim());
+    }
+
+    fn take_warnings(&self, py: Python<'_>) -> Vec<String> {
+        py.detach(|| self.0.take_warnings())
+    }
+}
+
+#[pyclass(frozen, module = "ebbtide._native")]
+pub(crate) struct Swapped(manual::Swapped);
+
+#[pymethods]
+impl Swapped {
+    fn schedule(&self, py: Python<'_>, group: Option<&SwapGroup>) {
+        py.detach(|| self.0.schedule(group.map(|group| &group.0)));
+    }
+
+    fn unpack_into(&self, empty: &Bound<'_, PyAny>) -> PyResult<()> {
+        with_tensor(empty, |empty| self.0.unpack(empty))
+    }
+
+    fn is_in_session(&self) -> bool {
+        self.0.is_in_session()
+    }
+
+    fn is_resized(&self) -> bool {
+        self.0.hold().is_resized()
+    }
+
+    fn is_shared_only_by(&self, holds: u32) -> bool {
+        self.0.hold().is_shared_only_by(holds)
+    }
+}
+
+#[pyclass(frozen, module = "ebbtide._native")]
+pub(crate) struct SwapGroup(manual::SwapGroup);
+
+#[pymethods]
+impl SwapGroup {
+    #[new]
+    fn new() -> Self {
+        Self(manual::SwapGroup::default())
+    }
+
+    fn start_offload(&self, py: Python<'_>) {
+        py.detach(|| self.0.start_offload());
+    }
+
+    fn finish_offload(&self, py: Python<'_>) {
+        py.detach(|| self.0.finish_offload());
+    }
+
+    fn start_load(&self, py: Python<'_>) {
+        py.detach(|| self.0.start_load());
+    }
+}

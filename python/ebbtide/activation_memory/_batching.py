@@ -1,0 +1,158 @@
+"""``group_swap``: gathers small storages into one, which then moves as any other."""
+
+import functools
+from dataclasses import dataclass, field
+
+import torch
+
+from .. import _native
+from ._saved import Saved, Swapper, unpack_hold
+from ._tensors import modified_in_place, storage_key, unseen
+
+_BATCH_BYTES = 32 * 2**20
+# No allocator aligns more, and a kernel's bits may depend on its operands' alignment.
+_ALIGNMENT = 512
+
+
+@dataclass
+class _Storage:
+    """The saves of one storage. They all move into a batch, or none does."""
+
+    swapper: Swapper
+    dtype: torch.dtype
+    device: torch.device
+    bytes: int
+    saves: list[Saved] = field(default_factory=list)
+    has_whole_view: bool = False
+    has_odd_view: bool = False
+
+    @property
+    def padded_bytes(self) -> int:
+        return -(-self.bytes // _ALIGNMENT) * _ALIGNMENT
+
+    @property
+    def holds(self) -> list[_native.Swapped]:
+        return [saved.hold for saved in self.saves if saved.hold is not None]
+
+    def is_ready(self) -> bool:
+        is_eligible = self.has_whole_view and not self.has_odd_view
+        return is_eligible and self.holds[0].is_shared_only_by(len(self.saves))
+
+
+class Batcher:
+    """Keeps small saves back until there are enough of them, or the region ends."""
+
+    def __init__(self, group: _native.SwapGroup | None) -> None:
+        self._group = group
+        self._waiting: dict[int | None, _Storage] = {}
+        self._new_bytes = 0
+
+    def offer(self, saved: Saved, tensor: torch.Tensor, swapper: Swapper) -> bool:
+        """Say whether it takes the save, which has just been handed over."""
+        size = tensor.untyped_storage().nbytes()
+        if size >= _BATCH_BYTES:
+            return False
+        if self._new_bytes >= _BATCH_BYTES:
+            self._send_batches()
+        key = storage_key(tensor)
+        if key not in self._waiting:
+            self._waiting[key] = _Storage(swapper, tensor.dtype, tensor.device, size)
+            self._new_bytes += size
+        storage = self._waiting[key]
+        storage.saves.append(saved)
+        storage.has_whole_view |= tensor.is_contiguous() and tensor.nbytes == size
+        storage.has_odd_view |= (
+            tensor.dtype is not storage.dtype or tensor.is_conj() or tensor.is_neg()
+        )
+        return True
+
+    def flush(self) -> None:
+        """Send the batches, and let whatever is left move on its own."""
+        self._send_batches()
+        while self._waiting:
+            self._send_alone(self._waiting.pop(next(iter(self._waiting))))
+
+    def _send_batches(self) -> None:
+        self._new_bytes = 0
+        batches: dict[object, list[_Storage]] = {}
+        for key in [key for key, it in self._waiting.items() if it.is_ready()]:
+            storage = self._waiting.pop(key)
+            kind = storage.swapper.allowance, storage.dtype, storage.device
+            batch = batches.setdefault(kind, [])
+            if sum(it.padded_bytes for it in (*batch, storage)) > _BATCH_BYTES:
+                self._send(batch)
+                batch.clear()
+            batch.append(storage)
+        for batch in batches.values():
+            self._send(batch)
+
+    def _send_alone(self, storage: _Storage) -> None:
+        for hold in storage.holds:
+            hold.schedule(self._group)
+
+    def _send(self, batch: list[_Storage]) -> None:
+        views = _unpack_all(batch) if len(batch) > 1 else None
+        if views is None:
+            for storage in batch:
+                self._send_alone(storage)
+            return
+        hold, starts = _gather(batch, views)
+        for storage, its_views, start in zip(batch, views, starts, strict=True):
+            part = _Part(hold, start)
+            for saved, view in zip(storage.saves, its_views, strict=True):
+                layout = view.size(), view.stride(), int(view.storage_offset())
+                saved.substitute = functools.partial(part.view, *layout)
+                saved.hold = None
+        hold.schedule(self._group)
+
+
+def _unpack_all(batch: list[_Storage]) -> list[list[torch.Tensor]] | None:
+    try:
+        return [[unpack_hold(hold) for hold in storage.holds] for storage in batch]
+    except RuntimeError:
+        # One has been changed since it was saved. Backward will say so, if it needs it.
+        return None
+
+
+def _gather(
+    batch: list[_Storage], views: list[list[torch.Tensor]]
+) -> tuple[_native.Swapped, list[int]]:
+    element = batch[0].dtype.itemsize
+    starts, end = [], 0
+    for storage in batch:
+        starts.append(end)
+        end += storage.padded_bytes // element
+    with unseen():
+        gathered = views[0][0].new_empty(end)
+        for storage, (view, *_), start in zip(batch, views, starts, strict=True):
+            length = storage.bytes // element
+            gathered[start : start + length] = view.as_strided((length,), (1,), 0)
+            if view.is_cuda:
+                view.record_stream(torch.cuda.current_stream(view.device))
+    hold = batch[0].swapper.native.hold(gathered)
+    assert hold is not None
+    return hold, starts
+
+
+class _Part:
+    """Stands for one storage in a batch, with a version counter of its own."""
+
+    def __init__(self, batch: _native.Swapped, start: int) -> None:
+        self._batch = batch
+        self._start = start
+        self._loaded: torch.Tensor | None = None
+
+    def view(
+        self, size: torch.Size, stride: tuple[int, ...], offset: int
+    ) -> torch.Tensor:
+        with (
+            unseen(),
+            torch._C._SetExcludeDispatchKeyGuard(
+                torch._C.DispatchKey.ADInplaceOrView, False
+            ),
+        ):
+            if self._loaded is None:
+                self._loaded = unpack_hold(self._batch).data
+            if self._loaded._version != 0:
+                raise modified_in_place("a swapped tensor")
+            return self._loaded.as_strided(size, stride, self._start + offset).detach()

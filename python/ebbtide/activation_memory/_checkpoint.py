@@ -1,0 +1,260 @@
+"""Keeps a function's inputs, and runs it again in backward."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+from torch.utils import checkpoint as torch_checkpoint
+
+from ._compiling import (
+    create_native_selective_checkpoint_contexts,
+    is_compiling,
+    refuse,
+)
+from ._frame import Frame
+from ._marks import find_mark
+from ._policy import CheckpointPolicy
+from ._pool import PinnedMemoryPool
+from ._runs import Invocation, running
+from ._scheduling import announcing
+from ._selective import create_selective_checkpoint_contexts
+from ._swap import InputSwap
+from ._tensors import tensors_in, unseen
+
+_Result = TypeVar("_Result")
+_Context = AbstractContextManager[Any]
+_ContextFactory = Callable[[], tuple[_Context, _Context]]
+
+_CONSUMED = ("preserve_rng_state", "determinism_check", "debug", "use_reentrant")
+
+
+@dataclass
+class Options:
+    """The keywords that are ``checkpoint``'s own."""
+
+    swap_inputs: bool = False
+    policy_fn: Callable[..., object] | None = None
+    context_fn: _ContextFactory | None = None
+    group_swap: bool = False
+    cpu_pool: PinnedMemoryPool | None = None
+    early_stop: bool = True
+    preserve_rng_state: bool = True
+    determinism_check: str = "default"
+    debug: bool = False
+    use_reentrant: bool | None = None
+
+
+def noop_context_fn() -> _ContextFactory:
+    """PyTorch's factory of contexts that do nothing, to give as ``context_fn``."""
+    return torch_checkpoint.noop_context_fn
+
+
+def checkpoint(
+    function: Callable[..., _Result],
+    *args: Any,
+    swap_inputs: bool = False,
+    policy_fn: Callable[..., object] | None = None,
+    context_fn: _ContextFactory | None = None,
+    group_swap: bool = False,
+    cpu_pool: PinnedMemoryPool | None = None,
+    early_stop: bool = True,
+    **kwargs: Any,
+) -> _Result:
+    """Call ``function``, discard what it saves, and rerun it once per backward pass.
+
+    Args:
+        swap_inputs: Swap the positional tensor inputs, which are all that is kept.
+        policy_fn: Chooses operators whose outputs are kept or swapped instead, as in
+            ``create_selective_checkpoint_contexts``.
+        context_fn: Returns one context for the forward run and one for reruns.
+        group_swap: As in ``async_save_on_cpu``, for whatever is swapped.
+        cpu_pool: Likewise.
+        early_stop: End a rerun at the last saved tensor.
+        **kwargs: ``preserve_rng_state``, ``determinism_check`` and ``debug`` are
+            PyTorch's, and ``use_reentrant`` is ignored. Others go to ``function``.
+    """
+    consumed = {name: kwargs.pop(name) for name in _CONSUMED if name in kwargs}
+    options = Options(
+        swap_inputs, policy_fn, context_fn, group_swap, cpu_pool, early_stop, **consumed
+    )
+    return run_checkpoint(function, args, kwargs, options)
+
+
+def run_checkpoint(
+    function: Callable[..., _Result],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    options: Options,
+) -> _Result:
+    _check(options)
+    if is_compiling():
+        return _capture(function, args, kwargs, options)
+    if options.debug:
+        raise ValueError("debug=True works only under torch.compile; leave it out")
+    if not torch.is_grad_enabled():
+        return function(*args, **kwargs)
+    frame = Frame()
+    with announcing(frame), _input_hooks(args, options):
+        result: _Result = _Call(frame, function, kwargs, options).forward(args)
+    return result
+
+
+def _check(options: Options) -> None:
+    for name in ("early_stop", "preserve_rng_state"):
+        if not isinstance(getattr(options, name), bool):
+            raise ValueError(
+                f"{name} is {getattr(options, name)!r}; give True or False"
+            )
+    if options.determinism_check not in ("default", "none"):
+        raise ValueError(
+            f"determinism_check is {options.determinism_check!r}; "
+            "give 'default' or 'none'"
+        )
+
+
+def _capture(
+    function: Callable[..., _Result],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    options: Options,
+) -> _Result:
+    uses = {
+        "swap_inputs": options.swap_inputs,
+        "group_swap": options.group_swap,
+        "cpu_pool": options.cpu_pool is not None,
+        "context_fn": options.context_fn is not None,
+        "use_reentrant=True": options.use_reentrant,
+    }
+    if eager_only := [name for name, is_used in uses.items() if is_used]:
+        refuse(", ".join(eager_only))
+    selective: dict[str, Any] = {}
+    if options.policy_fn is not None:
+        selective["context_fn"] = functools.partial(
+            create_native_selective_checkpoint_contexts, options.policy_fn
+        )
+    result: _Result = torch_checkpoint.checkpoint(
+        # Bound here, or PyTorch would take those that share a name with its own.
+        functools.partial(function, **kwargs) if kwargs else function,
+        *args,
+        use_reentrant=False,
+        early_stop=options.early_stop,
+        preserve_rng_state=options.preserve_rng_state,
+        determinism_check=options.determinism_check,
+        debug=options.debug,
+        **selective,
+    )
+    return result
+
+
+def _input_hooks(args: tuple[Any, ...], options: Options) -> _Context:
+    """They see the inputs alone, because the checkpoint's own hooks take the rest."""
+    if options.swap_inputs:
+        return InputSwap(None, options.group_swap, options.cpu_pool)
+    if any(isinstance(arg, torch.Tensor) and find_mark(arg) for arg in args):
+        return InputSwap(lambda _: CheckpointPolicy.MUST_SAVE)
+    return contextlib.nullcontext()
+
+
+class _Call:
+    """The function that PyTorch's checkpoint runs: first forward, and then again."""
+
+    def __init__(
+        self,
+        frame: Frame,
+        function: Callable[..., Any],
+        kwargs: dict[str, Any],
+        options: Options,
+    ) -> None:
+        self._frame = frame
+        self._function = functools.partial(function, **kwargs)
+        self._options = options
+        self._invocation = Invocation()
+        self._context_pairs = _context_pairs(options)
+        self._witnesses = _device_witnesses(kwargs)
+        self._has_started = False
+        self._early_stop = contextlib.ExitStack()
+
+    def forward(self, args: tuple[Any, ...]) -> Any:
+        options = self._options
+        with self._early_stop:
+            # The global switch would win over the argument. It is read before the run,
+            # and is left alone when it can be, because other threads share it.
+            if torch_checkpoint._enable_checkpoint_early_stop is not None:
+                self._early_stop.enter_context(
+                    torch_checkpoint.set_checkpoint_early_stop(options.early_stop)
+                )
+            outcome = torch_checkpoint.checkpoint(
+                self,
+                self._witnesses,
+                *args,
+                use_reentrant=False,
+                early_stop=options.early_stop,
+                preserve_rng_state=options.preserve_rng_state,
+                determinism_check=options.determinism_check,
+            )
+        if isinstance(outcome, _Raised):
+            raise outcome.errors.pop()
+        return outcome
+
+    def __call__(self, _witnesses: object, *args: Any) -> Any:
+        if self._has_started:
+            with self._frame.excusing_changes():
+                return self._run(args, is_rerun=True)
+        self._has_started = True
+        self._early_stop.close()
+        try:
+            with self._frame.forward_hooks():
+                return self._run(args, is_rerun=False)
+        except BaseException as error:
+            # Raised through PyTorch, it would leave those hooks on until it was freed.
+            return _Raised([error])
+
+    def _run(self, args: tuple[Any, ...], is_rerun: bool) -> Any:
+        with running(self._invocation, is_rerun), contextlib.ExitStack() as contexts:
+            for pair in self._context_pairs:
+                contexts.enter_context(_reusable(pair[is_rerun]))
+            return self._function(*args)
+
+
+@dataclass
+class _Raised:
+    # A list, to be emptied: an error that its own traceback can reach is a cycle.
+    errors: list[BaseException]
+
+
+def _context_pairs(options: Options) -> list[tuple[_Context, _Context]]:
+    pairs: list[tuple[_Context, _Context]] = []
+    if options.policy_fn is not None:
+        pairs.append(
+            create_selective_checkpoint_contexts(
+                options.policy_fn, False, options.group_swap, options.cpu_pool
+            )
+        )
+    if options.context_fn is not None:
+        pair = options.context_fn()
+        if not isinstance(pair, tuple | list) or len(pair) != 2:
+            raise ValueError(
+                f"context_fn returned {pair!r}; return two context managers, one for "
+                "the forward run and one for reruns"
+            )
+        pairs.append(pair)
+    return pairs
+
+
+def _reusable(context: _Context) -> _Context:
+    """One from ``@contextmanager`` can be entered once, and reruns may be many."""
+    fresh: _Context = getattr(context, "_recreate_cm", lambda: context)()
+    return fresh
+
+
+def _device_witnesses(kwargs: dict[str, Any]) -> list[torch.Tensor]:
+    """PyTorch preserves random state only on the devices of positional inputs."""
+    devices = {tensor.device for tensor in tensors_in(kwargs) if tensor.is_cuda}
+    if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+        devices.add(torch.device("cuda", torch.cuda.current_device()))
+    with unseen():
+        return [torch.empty(0, device=device) for device in devices]

@@ -1,0 +1,128 @@
+"""The operator outputs that one selective checkpoint call keeps for its rerun.
+
+PyTorch's own cache can neither swap its entries nor advance the random state.
+"""
+
+import collections
+import weakref
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+from ._groups import Destination
+from ._random import RandomState
+from ._saved import Saved, base_check_fn
+from ._tensors import VersionWatch, alias, storage_key, tensors_in
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+class _Output:
+    def __init__(self, tensor: torch.Tensor) -> None:
+        # Through `data` it gets a counter of its own: the watches decide what raises.
+        self.saved = Saved(alias(tensor).data)
+        self.watch = VersionWatch(tensor)
+        self.hidden_views: list[VersionWatch] = []
+
+    def take_a_copy(self) -> None:
+        self.saved = Saved(self.saved.unpack().clone())
+        self.hidden_views.clear()
+
+    def replay(self, op: object, may_change: bool) -> torch.Tensor:
+        watches = self.watch, *self.hidden_views
+        if not may_change and any(watch.has_changed() for watch in watches):
+            raise RuntimeError(
+                f"an output of {op} that selective checkpointing cached has been "
+                "mutated; recompute that operator, or set allow_cache_entry_mutation"
+            )
+        return self.saved.unpack()
+
+
+class OpCache:
+    def __init__(self, destination: Destination, may_change: bool) -> None:
+        self.destination = destination
+        self._may_change = may_change
+        self._entries: dict[object, collections.deque[tuple[Any, Any]]] = {}
+        self._by_storage: weakref.WeakValueDictionary[int, _Output]
+        self._by_storage = weakref.WeakValueDictionary()
+
+    def run(self, op: Any, arguments: Arguments) -> Any:
+        """Run an operator of the forward phase, and shield the cache from it."""
+        args, kwargs = arguments
+        for tensor in _written_by(op, arguments):
+            if output := self._by_storage.pop(storage_key(tensor) or 0, None):
+                output.take_a_copy()
+        result = op(*args, **kwargs)
+        # Matrix products end with it, and its result has a version counter of its own.
+        if op is torch.ops.aten._unsafe_view.default and (
+            output := self._by_storage.get(storage_key(result) or 0)
+        ):
+            output.hidden_views.append(VersionWatch(result))
+        return result
+
+    def record(self, op: Any, arguments: Arguments, swaps: bool) -> Any:
+        def keep(tensor: torch.Tensor) -> _Output:
+            # The version of what an op writes moves only after it has returned.
+            tensor = tensor.clone() if _writes_its_result(op) else tensor
+            output = _Output(tensor)
+            if (key := storage_key(tensor)) is not None:
+                self._by_storage[key] = output
+            if swaps and base_check_fn(tensor):
+                self.destination.take(output.saved)
+            return output
+
+        is_random = torch.Tag.nondeterministic_seeded in getattr(op, "tags", ())
+        before = RandomState() if is_random else None
+        result = self.run(op, arguments)
+        after = None if before is None else RandomState.since(before)
+        entry = tree_map_only(torch.Tensor, keep, result), after
+        self._entries.setdefault(op, collections.deque()).append(entry)
+        return result
+
+    def replay(self, op: Any, arguments: Arguments) -> Any:
+        if op not in self._entries:
+            raise RuntimeError(
+                f"the rerun wants a cached output of {op}, but none was found; "
+                "make the policy and the function do the same in both phases"
+            )
+        if not self._entries[op]:
+            raise RuntimeError(
+                f"the cached outputs of {op} are used up: a selective checkpoint "
+                "allows one backward pass; share a rerun with recompute_session_ctx"
+            )
+        outputs, random_state = self._entries[op].popleft()
+        if random_state is not None:
+            random_state.restore()
+        result = tree_map_only(
+            _Output, lambda output: output.replay(op, self._may_change), outputs
+        )
+        return arguments[0][0].copy_(result) if _writes_its_result(op) else result
+
+
+def can_cache(op: Any) -> bool:
+    """A cached view would miss writes to its base, and a skipped write never happen."""
+    if not isinstance(op, torch._ops.OpOverload):
+        return True
+    is_view = op.is_view or op is torch.ops.aten._unsafe_view.default
+    return _writes_its_result(op) or not (is_view or op._schema.is_mutable)
+
+
+def _writes_its_result(op: Any) -> bool:
+    if not isinstance(op, torch._ops.OpOverload) or torch.Tag.inplace_view in op.tags:
+        return False
+    schema = op._schema
+    writes = [argument.is_write for argument in schema.arguments]
+    return len(schema.returns) == 1 and sum(writes) == 1 and writes[0]
+
+
+def _written_by(op: Any, arguments: Arguments) -> list[torch.Tensor]:
+    if not isinstance(op, torch._ops.OpOverload) or not op._schema.is_mutable:
+        return []
+    args, kwargs = arguments
+    written = [
+        args[index] if index < len(args) else kwargs.get(argument.name)
+        for index, argument in enumerate(op._schema.arguments)
+        if argument.is_write
+    ]
+    return list(tensors_in(written))

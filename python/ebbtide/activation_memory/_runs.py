@@ -1,0 +1,105 @@
+"""Which checkpointed functions are running on this thread, and in which phase."""
+
+import contextlib
+import itertools
+import threading
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import torch
+
+if TYPE_CHECKING:
+    from ._exclusion import ExcludedCall
+
+_Resource = TypeVar("_Resource")
+
+_invocation_ids = itertools.count()
+
+
+@dataclass(eq=False)
+class Invocation:
+    """What the forward run of one checkpoint call leaves for its reruns."""
+
+    id: int = field(default_factory=lambda: next(_invocation_ids))
+    resources: dict[Hashable, Any] = field(default_factory=dict)
+    excluded_calls: list["ExcludedCall"] = field(default_factory=list)
+
+
+class RecomputeState:
+    """One run of a checkpointed function, as the function sees it."""
+
+    def __init__(self, invocation: Invocation, is_recomputing: bool) -> None:
+        self._invocation = invocation
+        self._is_recomputing = is_recomputing
+
+    @property
+    def is_recomputing(self) -> bool:
+        return self._is_recomputing
+
+    @property
+    def invocation_id(self) -> int:
+        """The same in a call's forward run and in its reruns, and in no other call."""
+        return self._invocation.id
+
+    def get_resource(
+        self, key: Hashable, factory: Callable[[], _Resource]
+    ) -> _Resource:
+        """A value that the forward run shares with the rerun, after which it goes."""
+        resources = self._invocation.resources
+        if key not in resources:
+            resources[key] = factory()
+        resource: _Resource = resources[key]
+        return resource
+
+
+@dataclass(eq=False)
+class Run:
+    invocation: Invocation
+    is_rerun: bool
+    state: RecomputeState
+    replayed_calls: int = 0
+    is_excluding: bool = False
+
+
+class _Running(threading.local):
+    # Innermost last. A rerun hides whatever was running when backward asked for it.
+    runs: tuple[Run, ...] = ()
+
+
+_running = _Running()
+
+
+@contextlib.contextmanager
+def running(invocation: Invocation, is_rerun: bool) -> Iterator[None]:
+    outer = _running.runs
+    state = RecomputeState(invocation, is_rerun or is_recomputing())
+    _running.runs = (*(() if is_rerun else outer), Run(invocation, is_rerun, state))
+    try:
+        yield
+    finally:
+        _running.runs = outer
+        if is_rerun:
+            invocation.resources.clear()
+
+
+def current_runs() -> tuple[Run, ...]:
+    return () if torch.compiler.is_compiling() else _running.runs
+
+
+def get_recompute_state() -> RecomputeState | None:
+    """The state of the innermost checkpoint, or ``None`` outside all of them."""
+    runs = current_runs()
+    return runs[-1].state if runs else None
+
+
+def is_recomputing() -> bool:
+    """Whether this code is running as part of a checkpoint's rerun."""
+    runs = current_runs()
+    return bool(runs) and runs[0].is_rerun
+
+
+def is_forward_pass() -> bool:
+    """Whether what is saved now will wait for a backward pass that has not begun."""
+    # The second test also covers the reruns of PyTorch's own checkpoints.
+    return not is_recomputing() and torch._C._current_graph_task_id() == -1

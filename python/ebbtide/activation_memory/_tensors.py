@@ -1,0 +1,101 @@
+"""Looks at tensors without holding their memory, and without being seen to."""
+
+import contextlib
+import dataclasses
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+Hooks = tuple[Callable[[torch.Tensor], Any], Callable[[Any], torch.Tensor]]
+
+
+def unseen() -> contextlib.AbstractContextManager[object]:
+    """Hide bookkeeping from dispatch modes, which must see a rerun's ops repeat."""
+    return torch._C._DisableTorchDispatch()
+
+
+def innermost_hooks() -> Hooks:
+    return torch._C._autograd._top_saved_tensors_default_hooks(True)
+
+
+def tensors_in(structure: object) -> Iterator[torch.Tensor]:
+    for leaf in tree_leaves(structure):
+        if isinstance(leaf, torch.Tensor):
+            yield leaf
+        elif dataclasses.is_dataclass(leaf) and not isinstance(leaf, type):
+            fields = dataclasses.fields(leaf)
+            yield from tensors_in([getattr(leaf, field.name, None) for field in fields])
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether a storage, a dtype and strides say all that there is to the tensor."""
+    return (
+        type(tensor) in (torch.Tensor, torch.nn.Parameter)
+        and tensor.layout is torch.strided
+        and not (tensor.is_nested or tensor.is_quantized)
+    )
+
+
+def is_weight(tensor: torch.Tensor) -> bool:
+    parameter = torch.nn.Parameter
+    return isinstance(tensor, parameter) or isinstance(tensor._base, parameter)
+
+
+def storage_key(tensor: torch.Tensor) -> int | None:
+    """Names a plain tensor's storage for as long as that lives."""
+    return torch._C._storage_address(tensor) if is_plain(tensor) else None  # type: ignore[attr-defined]
+
+
+def alias(tensor: torch.Tensor) -> torch.Tensor:
+    """The same memory and version counter, with no node to make a cycle through."""
+    # Inside a dispatch mode this key is off, and the alias would get its own counter.
+    sharing = torch._C._SetExcludeDispatchKeyGuard(
+        torch._C.DispatchKey.ADInplaceOrView, False
+    )
+    with sharing, unseen() if is_plain(tensor) else contextlib.nullcontext():
+        return tensor.detach()
+
+
+def modified_in_place(what: str) -> RuntimeError:
+    return RuntimeError(
+        f"{what} that backward needs has been modified by an inplace operation since "
+        "it was saved; use the out-of-place form, or change a clone"
+    )
+
+
+class VersionWatch:
+    """Tells whether a tensor has been changed in place, and lets its memory go."""
+
+    __slots__ = ("_counter", "_version")
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self._counter = _version_counter(tensor)
+        self.accept_changes()
+
+    def accept_changes(self) -> None:
+        self._version = self._read()
+
+    def has_changed(self) -> bool:
+        return self._read() not in (self._version, None)
+
+    def _read(self) -> int | None:
+        counter = self._counter()
+        return None if counter is None else counter._version
+
+
+def _version_counter(tensor: torch.Tensor) -> Callable[[], torch.Tensor | None]:
+    if tensor.is_inference():
+        return lambda: None
+    if isinstance(tensor, torch.nn.Parameter):
+        return lambda: tensor
+    if not is_plain(tensor):
+        # Its counter cannot be had without its memory, so it is watched while it lives.
+        return weakref.ref(tensor)
+    counter = alias(tensor)
+    with unseen():
+        # Assigning to `data` replaces all but the version counter.
+        counter.data = counter.new_empty(0)
+    return lambda: counter

@@ -1,0 +1,1 @@
+"""Tests of ``ebbtide.activation_memory``."""

@@ -1,0 +1,132 @@
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
+
+import pytest
+import torch
+from support import MIB
+
+from ebbtide.activation_memory import PinnedMemoryPool
+
+
+def unfinished_event():
+    return mock.Mock(**{"query.return_value": False})
+
+
+def test_blocks_are_exact_and_fill_the_cap():
+    pool = PinnedMemoryPool(300)
+    assert (pool.max_host_bytes, pool.align_limit) == (300, 2 * 1024**3)
+    assert pool.total_allocated == 0
+    lent = [pool.acquire(100).fill_(index) for index in range(3)]
+    assert [block.tolist() for block in lent] == [[index] * 100 for index in range(3)]
+    assert lent[0].dtype is torch.uint8
+    assert lent[0].is_pinned() == torch.cuda.is_available()
+    with pytest.raises(RuntimeError, match="no room"):
+        pool.acquire(1)
+    for index in (0, 2, 1):
+        pool.release(lent[index].view(torch.float32)[3:])
+    assert pool.acquire(300).data_ptr() == lent[0].data_ptr()
+    assert pool.total_allocated == 300
+
+
+def test_slabs_stop_at_the_limit_and_a_larger_request_gets_its_own():
+    pool = PinnedMemoryPool(MIB, align_limit=1024)
+    pool.acquire(256)
+    assert pool.total_allocated == 1024
+    pool.acquire(5000)
+    assert pool.total_allocated == 6024
+
+
+def test_empty_slabs_make_way_for_a_larger_one():
+    pool = PinnedMemoryPool(2048, align_limit=1024)
+    pool.release(pool.acquire(1024))
+    assert len(pool.acquire(2048)) == pool.total_allocated == 2048
+
+
+def test_a_pending_block_is_waited_for_only_when_the_cap_is_reached():
+    pool, event = PinnedMemoryPool(2048, align_limit=1024), unfinished_event()
+    first = pool.acquire(1024)
+    pool.release(first, event)
+    assert pool.acquire(1024).data_ptr() != first.data_ptr()
+    event.synchronize.assert_not_called()
+    assert pool.acquire(1024).data_ptr() == first.data_ptr()
+    event.synchronize.assert_called_once()
+
+
+def test_a_block_whose_event_has_completed_is_free_space():
+    pool, event = PinnedMemoryPool(2048, align_limit=1024), unfinished_event()
+    pool.release(pool.acquire(1024), event)
+    event.query.return_value = True
+    pool.acquire(1024)
+    assert pool.total_allocated == 1024
+
+
+def test_a_restart_frees_pending_blocks_without_asking_their_events():
+    pool, event = PinnedMemoryPool(64), unfinished_event()
+    pool.release(pool.acquire(64), event)
+    pool.reset_after_device_restart()
+    pool.acquire(64)
+    assert event.mock_calls == []
+
+
+def test_a_failed_allocation_is_not_charged():
+    pool = PinnedMemoryPool(2**62)
+    with pytest.raises(RuntimeError, match="memory"):
+        pool.acquire(2**61)
+    assert pool.total_allocated == 0
+
+
+def test_with_a_gpu_a_slab_is_pinned_at_its_own_size_until_its_last_view_goes(
+    monkeypatch,
+):
+    runtime = mock.Mock(**{"cudaHostRegister.side_effect": [2, 0]})
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "cudart", lambda: runtime)
+    pool = PinnedMemoryPool(5000)
+    with pytest.raises(RuntimeError, match="CUDA error 2"):
+        pool.acquire(5000)
+    block = pool.acquire(5000)
+    address = block.data_ptr()
+    runtime.cudaHostRegister.assert_called_with(address, 5000, 1)
+    del pool
+    runtime.cudaHostUnregister.assert_not_called()
+    del block
+    runtime.cudaHostUnregister.assert_called_once_with(address)
+
+
+def test_foreign_and_repeated_releases_are_refused():
+    pool = PinnedMemoryPool(64)
+    stale = pool.acquire(64)
+    pool.release(stale)
+    current = pool.acquire(64)
+    for tensor in (stale, current.clone(), None):
+        with pytest.raises(ValueError, match="not on loan"):
+            pool.release(tensor)
+
+
+@pytest.mark.parametrize("value", [0, -1, True, 1.0, "1"])
+def test_sizes_must_be_positive_integers(value):
+    with pytest.raises(ValueError, match="max_host_bytes"):
+        PinnedMemoryPool(value)
+    with pytest.raises(ValueError, match="align_limit"):
+        PinnedMemoryPool(1, value)
+    with pytest.raises(ValueError, match="size"):
+        PinnedMemoryPool(1).acquire(value)
+
+
+@pytest.mark.parametrize("name", ["max_host_bytes", "align_limit", "total_allocated"])
+def test_the_figures_are_read_only(name):
+    with pytest.raises(AttributeError):
+        setattr(PinnedMemoryPool(1), name, 2)
+
+
+def test_threads_never_share_a_block():
+    pool = PinnedMemoryPool(4 * 4096)
+
+    def keeps_its_bytes(value):
+        block = pool.acquire(4096).fill_(value)
+        is_kept = all(bool((block == value).all()) for _ in range(5))
+        pool.release(block, unfinished_event())
+        return is_kept
+
+    with ThreadPoolExecutor(4) as threads:
+        assert all(threads.map(keeps_its_bytes, range(200)))
