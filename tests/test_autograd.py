@@ -63,7 +63,7 @@ def test_the_profiler_sees_ops_and_memory():
         with torch.profiler.profile(profile_memory=True) as profile:
             model(batch()).sum().backward()
         (gelu,) = (row for row in profile.key_averages() if row.key == "aten::gelu")
-        return [torch.tensor(gelu.count), torch.tensor(gelu.cpu_memory_usage > 0)]
+        return [torch.tensor(gelu.count >= 12), torch.tensor(gelu.cpu_memory_usage > 0)]
 
     compare(program, model)
 

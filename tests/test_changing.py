@@ -18,7 +18,7 @@ from support import (
     take_gradients,
 )
 
-from ebbtide import OverlapPlanner, skip_offload
+from ebbtide import OffloadWarning, OverlapPlanner, skip_offload
 
 pytestmark = pytest.mark.filterwarnings("error::ebbtide.OffloadWarning")
 
@@ -105,11 +105,11 @@ def test_a_short_batch_whose_last_saves_are_small_is_no_departure():
     assert moved_bytes(managed.stats()) > 0
 
 
-@pytest.mark.filterwarnings("ignore:.*floor:ebbtide.OffloadWarning")
 def test_a_step_that_departs_from_a_plan_above_the_budget_keeps_the_budget():
     model, managed = mlp(), session()
-    for _ in range(2):
+    with pytest.warns(OffloadWarning, match="floor"):
         step(managed, model, rows=8192)
+    step(managed, model, rows=8192)
     assert managed.stats().peak_resident_bytes > 8 * MIB
     with managed:
         model(batch().exp().requires_grad_().sin().sin()).sum().backward()

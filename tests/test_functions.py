@@ -104,7 +104,7 @@ def test_a_function_that_saves_a_view_of_what_it_wrote_does_not_hang():
 
             @staticmethod
             def backward(ctx, grad):
-                return grad * ctx.saved_tensors[0].sum(-1)
+                return grad * -1j
 
         model = mlp()
 

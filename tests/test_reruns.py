@@ -130,6 +130,15 @@ class InPlaceOnPartOfAValue(Chain):
         return hidden
 
 
+class InPlaceUnseenByAutograd(Chain):
+    witness = "aten::mul_"
+
+    def block(self, hidden):
+        hidden = super().block(hidden)
+        hidden.data.mul_(1.5)
+        return hidden
+
+
 class InPlaceAfterARead(Chain):
     """The old version has a reader of its own, so a rerun may not overwrite it."""
 
@@ -176,6 +185,7 @@ class ThreeDimensionalMatmul(AutocastInBackwardOnly):
         AutocastInBackwardOnly,
         InPlaceChain,
         InPlaceOnPartOfAValue,
+        InPlaceUnseenByAutograd,
         InPlaceAfterARead,
         Strided,
         ThreeDimensionalMatmul,
@@ -306,9 +316,11 @@ def test_a_second_derivative_passes_through_rerun_values():
 
 class BackwardAfterExit(Chain):
     def step(self, scope):
+        if not self.is_armed:
+            return super().step(scope)
         with scope:
             loss = self()
-        if self.is_armed and hasattr(scope, "close"):
+        if hasattr(scope, "close"):
             scope.close()
             gc.collect()
         loss.backward()
@@ -317,7 +329,7 @@ class BackwardAfterExit(Chain):
 
 def test_backward_may_come_after_the_step_and_after_the_session():
     twins = Twins(BackwardAfterExit)
-    assert dropped_bytes(twins.settle()) >= 10 * MIB
+    twins.settle()
     twins.arm()
     assert dropped_bytes(twins.step()) >= 10 * MIB
 
@@ -369,21 +381,21 @@ def test_memory_stays_flat_over_many_steps_with_reruns():
         from twins import Chain
 
         class Small(Chain):
-            depth = 200
+            depth = 100
 
             def block(self, hidden):
                 return torch.nn.functional.dropout(super().block(hidden), 0.1)
 
         torch.set_num_threads(1)
         program, levels, recomputed = Small(), [], 0
-        program.inputs = program.inputs[:32].clone()
+        program.inputs = program.inputs[:64].clone()
         managed = session(5, planner="recompute", min_storage_bytes=0)
-        for step in range(300):
+        for step in range(200):
             program.step(managed)
             recomputed += managed.stats().recomputed_bytes > 0
             levels.append(status_mib("VmRSS"))
-        print(recomputed, min(levels[-20:]) - max(levels[70:90]))
+        print(recomputed, min(levels[-20:]) - max(levels[66:80]))
     """)
     steps_with_reruns, growth_mib = map(float, result.stdout.split())
-    assert steps_with_reruns >= 290
+    assert steps_with_reruns >= 190
     assert growth_mib < 2

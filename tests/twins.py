@@ -12,17 +12,19 @@ from torch import nn
 from ebbtide import Trace
 
 MOST_STEPS_TO_SETTLE = 12
+# What a chain makes before its first block, which no hazard meets.
+FIRST_RESULT = MIB
 
 
 class Chain(nn.Module):
     """Each block saves 1 MiB, made by an op that reads `addend`.
 
     So whichever values a plan drops, a hazard to `addend` meets them. The budget is
-    half of the peak, and far enough above the floor that nothing need be offloaded.
+    far enough above the floor that nothing need be offloaded.
     """
 
     depth = 28
-    budget_mb = 16
+    budget_mb = 19
 
     def __init__(self):
         super().__init__()

@@ -45,7 +45,8 @@ Operator describe(const c10::OperatorHandle& handle) {
     // Neither collectives nor batch norms declare what they write.
     if (name.starts_with("c10d::") || (is_declared && !moves_no_bytes)) {
       op.written.push_back(index);
-    } else if (is_among(argument.name(), {"running_mean", "running_var"})) {
+    } else if (is_among(argument.name(), {"running_mean", "running_var"}) &&
+               !name.ends_with("_backward")) {
       op.statistics.push_back(index);
     }
   }

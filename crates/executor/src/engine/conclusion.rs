@@ -85,7 +85,7 @@ impl Engine {
         let recorder = running.recorder.as_ref().filter(|_| running.checks);
         let afresh = recorder.map(|recorder| self.recorded_kind(recorder, measured));
         let next = match kind.corrected(afresh, *scale, measured) {
-            Some((new, scale)) => self.fit(new, scale)?,
+            Some((new, scale)) => self.fit(new.succeeding(&fit.plan), scale)?,
             None => match self.without_banned_ops(kind) {
                 Some(new) => self.fit(new, *scale)?,
                 None => fit.clone(),

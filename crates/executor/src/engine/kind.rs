@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use ebbtide_ir::{Bytes, Floor, Guide, Limits, OpIdx, Plan, Trace};
+use ebbtide_ir::{ActionKind, Bytes, Floor, Guide, Limits, OpIdx, Plan, Trace, check};
 use ebbtide_planner::{PlanError, simulate};
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
@@ -18,6 +18,8 @@ const UNMEASURED_LINK: f64 = 1e9;
 const TIME_TOLERANCE: f64 = 1.25;
 /// The same for the peak and the floor.
 const MEMORY_TOLERANCE: f64 = 1.1;
+/// New recipes cost a step of trials, so a plan with reruns gives way only to one this much faster.
+const WORTHWHILE_GAIN: f64 = 1.01;
 
 /// Enough for sizes that vary tenfold.
 const MOST_PLANS: usize = 48;
@@ -36,6 +38,8 @@ pub(super) struct Kind {
     margin: Bytes,
     link: f64,
     plans: Mutex<FxHashMap<Scale, Timed>>,
+    /// The plan that was followed before this kind was corrected, if it reruns ops.
+    proven: Option<Arc<Plan>>,
 }
 
 /// A plan, and how long a step that follows it should take.
@@ -47,6 +51,10 @@ pub(super) struct Timed {
 
 fn margin_for(waste: Bytes) -> Bytes {
     Bytes(waste.0.next_multiple_of(MARGIN_STEP.0))
+}
+
+fn offloads(plan: &Plan) -> bool {
+    plan.host_bytes() > Bytes::ZERO
 }
 
 fn differ(a: f64, b: f64, tolerance: f64) -> bool {
@@ -86,6 +94,7 @@ impl Kind {
             margin: margin_for(measured.waste),
             link: link.unwrap_or(UNMEASURED_LINK),
             plans: Mutex::default(),
+            proven: None,
         }
     }
 
@@ -133,16 +142,25 @@ impl Kind {
             link_bytes_per_second: self.link,
         };
         let plan_for = |limits| ebbtide_planner::plan(&*config.planner, &self.trace, &limits);
-        let plan = Arc::new(match plan_for(limits) {
+        let plan = match plan_for(limits) {
             // The pool still keeps the cap, and says so when it turns a storage away.
             Err(PlanError::HostCapTooSmall { .. }) => plan_for(Limits {
                 host_cap: None,
                 ..limits
             }),
             outcome => outcome,
-        }?);
-        let seconds = simulate(&self.trace, &plan, &limits).step_seconds * scale.factor();
-        let timed = Timed { plan, seconds };
+        }?;
+        let time = |plan| Timed {
+            seconds: simulate(&self.trace, &plan, &limits).step_seconds * scale.factor(),
+            plan: Arc::new(plan),
+        };
+        let new = time(plan);
+        let timed = (self.proven.as_ref())
+            .and_then(|proven| check(&self.trace, proven.schedule().clone(), &limits).ok())
+            .map(time)
+            .filter(|old| old.seconds <= new.seconds * WORTHWHILE_GAIN)
+            .filter(|old| !offloads(&old.plan) || offloads(&new.plan))
+            .unwrap_or(new);
         let mut plans = self.plans.lock();
         if plans.len() == MOST_PLANS {
             let furthest = plans
@@ -179,7 +197,18 @@ impl Kind {
             trace: Arc::clone(&self.trace),
             guide: Arc::clone(&self.guide),
             plans: Mutex::default(),
+            proven: None,
             ..*self
+        }
+    }
+
+    /// Prefers the plan that has been followed so far, while it is still safe and about as fast.
+    pub(super) fn succeeding(self, followed: &Arc<Plan>) -> Self {
+        let mut actions = followed.schedule().ops.iter().flat_map(|op| &op.before);
+        let reruns = actions.any(|action| action.kind == ActionKind::Recompute);
+        Self {
+            proven: reruns.then(|| Arc::clone(followed)),
+            ..self
         }
     }
 

@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 use super::Pager;
 use super::custody::{Keeper, Recipes};
 use super::timeline::Charge;
-use crate::recipes::{CallId, Check, Need};
+use crate::recipes::{CallId, Check, Need, OpTag};
 
 type Results = Vec<Option<StorageRef>>;
 
@@ -77,7 +77,7 @@ impl Pager {
         };
         let _only_rerun = self.rerunning.lock();
         let prepared = keeper.lock().graph.prepare(call, &mut keeper);
-        let Some(need) = prepared.map_err(|op| op.failed("found an input lost".into()))? else {
+        let Some(need) = prepared.map_err(|op| self.blame_lost_input(&op))? else {
             return Ok(());
         };
         let lookup = |input: &StorageRef| self.residency.lookup(input.key);
@@ -93,6 +93,14 @@ impl Pager {
             recipes.graph.release_call(call, &mut keeper);
             outcome
         })
+    }
+
+    /// The fault is the earliest op's whose result was lost, if there is one.
+    fn blame_lost_input(&self, reader: &OpTag) -> ResidencyError {
+        match self.recipes.lock().lost.values().min_by_key(|op| op.index) {
+            Some(culprit) => culprit.gave_other_bytes(),
+            None => reader.failed("found an input lost".into()),
+        }
     }
 
     fn call(&self, need: &Need, keeper: &mut Keeper) -> Result<Results, ResidencyError> {
