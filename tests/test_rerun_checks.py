@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import MIB
+from support import MIB, PLAIN
 from torch.nn import functional
 from twins import FIRST_RESULT, Chain, Twins, scribble
 
@@ -143,3 +143,46 @@ def test_a_sample_catches_a_change_to_every_element():
     twins = Twins(WriteThroughNumpy, verify_reruns="sample")
     assert twins.settle().recomputed_bytes >= 12 * MIB
     fail_a_step(twins, "add")
+
+
+class TriesAgain(WriteThroughNumpy):
+    def step(self, scope):
+        if not self.is_armed or scope is PLAIN:
+            return super().step(scope)
+        with scope:
+            loss = self()
+            self.strike()
+            with pytest.raises(RuntimeError, match=MISMATCH.format("add")):
+                loss.backward(retain_graph=True)
+            loss.backward()
+
+
+@pytest.mark.parametrize("verify", ["all", "sample"])
+def test_a_retained_graph_never_gives_wrong_bytes_to_a_second_pass(verify):
+    twins = Twins(TriesAgain, verify_reruns=verify)
+    twins.settle()
+    fail_a_step(twins, "add")
+
+
+class SignsFlip(Chain):
+    """Only the top bit of each 64-bit word changes."""
+
+    def forward(self):
+        self.sign = torch.ones(128, dtype=torch.float64)
+        hidden = (self.inputs[:1024] * self.gain).double()
+        return sum((hidden * self.sign).cos().sum() for _ in range(self.depth))
+
+    def strike(self):
+        self.sign.numpy()[:] = -1
+
+
+class OneColumnChanges(SignsFlip):
+    def strike(self):
+        self.sign.numpy()[77] = 2
+
+
+@pytest.mark.parametrize("program", [SignsFlip, OneColumnChanges])
+def test_a_sample_catches_a_regular_change_at_once(program):
+    twins = Twins(program, verify_reruns="sample")
+    assert twins.settle().recomputed_bytes >= 10 * MIB
+    fail_a_step(twins, "mul")

@@ -278,3 +278,46 @@ class NumpyWeight(Chain):
 
 def test_a_weight_in_foreign_memory_may_be_read_by_a_rerun():
     assert Twins(NumpyWeight).settle().recomputed_bytes >= 12 * MIB
+
+
+class SharedWeight(Chain):
+    """Another process may write it, as in Hogwild training."""
+
+    def new_addend(self):
+        return super().new_addend().share_memory_()
+
+
+def test_a_weight_in_shared_memory_is_not_read_by_a_rerun():
+    twins = Twins(SharedWeight)
+    assert twins.settle().offloaded_bytes >= 12 * MIB
+    assert twins.rerunnable("aten::add") == {False}
+
+
+class LargeWriteAfterExit(AfterExit):
+    def new_addend(self):
+        return nn.Parameter(batch().flip(0))
+
+
+def test_what_the_barrier_copies_between_steps_is_reported_with_the_next():
+    twins = Twins(LargeWriteAfterExit)
+    assert twins.settle().preserved_bytes == 0
+    twins.arm()
+    twins.step()
+    twins.arm(False)
+    assert twins.step().preserved_bytes == MIB
+
+
+@torch.library.custom_op("ebbtide_tests::normalise", mutates_args=[])
+def normalise(running_mean: torch.Tensor, training: int) -> torch.Tensor:
+    return running_mean + training
+
+
+class CustomOpThatLooksLikeBatchNorm(OverData):
+    def strike(self):
+        normalise(self.gain.detach(), 1)
+
+
+def test_a_custom_op_may_give_its_arguments_any_names():
+    twins = Twins(CustomOpThatLooksLikeBatchNorm)
+    twins.arm()
+    assert twins.settle().recomputed_bytes >= 10 * MIB

@@ -41,7 +41,7 @@ class OffloadConfig:
         device: The device whose memory is budgeted. The default is the GPU on which
             torch has allocated most when the first step starts, or else the CPU.
         verify_reruns: How much of each recomputed tensor is compared with what was
-            dropped: ``"all"``, or a ``"sample"`` of one cache line in sixteen, which
+            dropped: ``"all"``, or a ``"sample"`` of one cache line in thirteen, which
             can miss a change to a few elements. The default is ``"sample"`` on a GPU,
             and ``"all"`` on the CPU or under ``strict``.
     """

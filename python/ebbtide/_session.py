@@ -36,6 +36,8 @@ class Stats:
         offloaded_bytes: Copied to pinned memory or to disk.
         recomputed_bytes: Dropped and computed again.
         trial_bytes: Copied only to try a recipe, and counted nowhere else.
+        preserved_bytes: Copied because they were about to be written while a recipe
+            still read them, in this step or since the one before.
         peak_resident_bytes: The most that counted against the budget at once.
         unmanaged_peak_bytes: What that would have been with no session.
         floor_bytes: The lowest budget that the latest traced step can keep.
@@ -52,6 +54,7 @@ class Stats:
     offloaded_bytes: int
     recomputed_bytes: int
     trial_bytes: int
+    preserved_bytes: int
     peak_resident_bytes: int
     unmanaged_peak_bytes: int
     floor_bytes: int

@@ -161,6 +161,21 @@ fn an_unseen_write_after_the_trial_is_an_error_and_the_next_step_works() {
 }
 
 #[test]
+fn what_the_barrier_copies_between_steps_leaves_the_device() {
+    let (rig, network) = trusted(blocks());
+    let step = rig.engine.enter().unwrap();
+    let tape = network.forward().unwrap();
+    step.finish().unwrap();
+    let before = rig.device.allocated();
+    network.change_weight(true);
+    assert_eq!(rig.device.allocated(), before);
+    network.backward(tape).unwrap();
+    assert_nothing_is_left(&rig);
+    network.step(|| {}).unwrap();
+    assert_eq!(rig.engine.stats().preserved_bytes, WEIGHT.0);
+}
+
+#[test]
 fn a_trial_needs_no_room_on_the_host() {
     let (rig, network) = blocks();
     network.step(|| {}).unwrap();

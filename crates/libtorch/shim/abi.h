@@ -80,7 +80,7 @@ struct Table {
   Error (*capture)(void** recipe);
   // `result_count` is the room in `results`, and then the number used. Each result is pinned.
   Error (*run_recipe)(const void* recipe, int64_t stream, const Storage* inputs, size_t count,
-                      Storage* results, size_t* result_count);
+                      Storage* results, size_t* result_count, bool* ran_out_of_memory);
   void (*drop_recipe)(void* recipe);
   void (*pin)(void* key);
   void (*unpin)(void* key);
@@ -88,7 +88,7 @@ struct Table {
   void (*unreserve)(void* key);
   Error (*duplicate)(Storage original, int64_t stream, void** pinned_copy);
   void (*transplant)(void* from, void* to);
-  // `only_line` chooses one cache line in sixteen, or is negative for all.
+  // `only_line` chooses one cache line in thirteen, or is negative for all.
   Error (*fingerprint)(Storage storage, int64_t stream, int32_t only_line, void** made);
   Error (*compare_fingerprints)(void* const* pairs, size_t count, int64_t stream, bool* same);
   void (*drop_fingerprint)(void* made);

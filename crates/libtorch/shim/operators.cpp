@@ -27,8 +27,8 @@ Operator describe(const c10::OperatorHandle& handle) {
       .is_aten = name.starts_with("aten::"),
       .is_composite_on_cpu = is_made_of_others(handle, c10::DispatchKey::CPU),
       .is_composite_on_cuda = is_made_of_others(handle, c10::DispatchKey::CUDA),
-      .has_autocast = handle.hasKernelForDispatchKey(c10::DispatchKey::AutocastCPU) ||
-                      handle.hasKernelForDispatchKey(c10::DispatchKey::AutocastCUDA),
+      .autocasts_on_cpu = handle.hasKernelForDispatchKey(c10::DispatchKey::AutocastCPU),
+      .autocasts_on_cuda = handle.hasKernelForDispatchKey(c10::DispatchKey::AutocastCUDA),
       .is_view = !schema.returns().empty() && std::ranges::all_of(schema.returns(), is_alias),
       .is_seeded = handle.hasTag(at::Tag::nondeterministic_seeded),
       .ignores_old_bytes = is_among(name, {"aten::bernoulli_", "aten::copy_", "aten::fill_",
@@ -68,8 +68,16 @@ const Operator* find_operator(const at::RecordFunction& call) {
   return handle ? &known.emplace(call.name(), describe(*handle)).first->second : nullptr;
 }
 
+// Attention is tagged as seeded even when it drops nothing.
+bool Operator::draws(const at::RecordFunction& call) const {
+  if (!is_seeded || !dropout) return is_seeded;
+  return !call.inputs()[*dropout].isDouble() || call.inputs()[*dropout].toDouble() != 0;
+}
+
 bool Operator::updates_statistics(const at::RecordFunction& call) const {
-  return !statistics.empty() && (!training || call.inputs()[*training].toBool());
+  if (statistics.empty()) return false;
+  // A custom operator's flag may be of any type.
+  return !training || !call.inputs()[*training].isBool() || call.inputs()[*training].toBool();
 }
 
 }  // namespace ebbtide

@@ -22,14 +22,15 @@ thread_local Opaque opaque;
 thread_local const at::RecordFunction* custom_function = nullptr;
 
 // Autocast makes its casts and then calls the op again, with itself turned off.
-bool is_autocast_on(c10::Device device) {
+bool is_autocast(const Operator& op, c10::Device device) {
   auto key = device.is_cpu() ? c10::DispatchKey::AutocastCPU : c10::DispatchKey::AutocastCUDA;
-  return !c10::impl::tls_is_dispatch_key_excluded(key);
+  return (device.is_cpu() ? op.autocasts_on_cpu : op.autocasts_on_cuda) &&
+         !c10::impl::tls_is_dispatch_key_excluded(key);
 }
 
 void begin_operator(Step& step, const at::RecordFunction& call, const Operator& op) {
   bool is_composite = step.device.is_cpu() ? op.is_composite_on_cpu : op.is_composite_on_cuda;
-  if (is_composite || (op.has_autocast && is_autocast_on(step.device))) return;
+  if (is_composite || is_autocast(op, step.device)) return;
   // A mode or a subclass redispatches to plain calls, and those are reported.
   if (c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::Python)) return;
   if (op.is_view) {

@@ -1,5 +1,6 @@
 // Captures a call of an operator, and makes it again on other storages.
 #include <ATen/Context.h>
+#include <ATen/MapAllocator.h>
 #include <c10/core/CachingDeviceAllocator.h>
 
 #include "shim.h"
@@ -67,11 +68,17 @@ void for_each_operand(const Offer& offer, auto&& visit) {
   }
 }
 
+bool is_shared_with_other_processes(const c10::Storage& storage) {
+  const at::MapAllocator* mapping = at::MapAllocator::fromDataPtr(storage.data_ptr());
+  return mapping && (mapping->flags() & (at::ALLOCATOR_MAPPED_SHARED | at::ALLOCATOR_MAPPED_SHAREDMEM));
+}
+
 // Memory that torch does not own, such as NumPy's, can change with no op. A module's weights are
 // trusted all the same, because checkpoints are often mapped from their files.
 bool can_be_rebuilt(c10::Device device, const at::Tensor& tensor) {
   if (!storage_on(device, tensor).key || tensor.is_conj() || tensor.is_neg() ||
-      tensor._is_zerotensor() || tensor.unsafeGetTensorImpl()->has_symbolic_sizes_strides()) {
+      tensor._is_zerotensor() || tensor.unsafeGetTensorImpl()->has_symbolic_sizes_strides() ||
+      is_shared_with_other_processes(tensor.storage())) {
     return false;
   }
   return (tensor.storage().resizable() && tensor.storage().allocator()) ||
@@ -93,7 +100,7 @@ bool may_use_atomics(const Offer& offer) {
 
 std::optional<at::Generator> random_state_of(const Offer& offer) {
   const auto& [call, op, device] = offer;
-  if (!op.is_seeded || (op.dropout && call.inputs()[*op.dropout].toDouble() == 0)) return {};
+  if (!op.draws(call)) return {};
   at::Generator generator = op.generator && call.inputs()[*op.generator].isGenerator()
                                 ? call.inputs()[*op.generator].toGenerator()
                                 : at::globalContext().defaultGenerator(device);
@@ -166,8 +173,8 @@ at::Tensor operand(const View& view, abi::Storage input, const Detour& detour) {
 }
 
 abi::Error run_recipe(const void* captured, int64_t stream, const abi::Storage* inputs, size_t count,
-                      abi::Storage* results, size_t* result_count) {
-  return guarded([&] {
+                      abi::Storage* results, size_t* result_count, bool* ran_out_of_memory) {
+  auto run = [&] {
     const Recipe& recipe = *static_cast<const Recipe*>(captured);
     Detour detour(recipe.device, stream);
     std::vector<c10::IValue> stack = recipe.arguments;
@@ -189,6 +196,14 @@ abi::Error run_recipe(const void* captured, int64_t stream, const abi::Storage* 
       abi::Storage result = results[(*result_count)++] = storage_on(recipe.device, tensor);
       if (result.key) pin(result.key);
     });
+  };
+  return guarded([&] {
+    try {
+      run();
+    } catch (const c10::OutOfMemoryError&) {
+      *ran_out_of_memory = reload_ran_out_of_memory = true;
+      throw;
+    }
   });
 }
 
@@ -199,7 +214,7 @@ void offer_recipe(Step& step, const at::RecordFunction& call, const Operator& op
   Offer made = {call, op, step.device};
   Storages inputs;
   abi::Storage target = {};
-  bool is_safe = !may_use_atomics(made);
+  bool is_safe = !may_use_atomics(made) && (!op.draws(call) || draws_alone());
   for_each_operand(made, [&](Slot slot, const at::Tensor& tensor) {
     is_safe = is_safe && can_be_rebuilt(step.device, tensor);
     if (!is_safe) return;

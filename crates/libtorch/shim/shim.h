@@ -69,7 +69,7 @@ struct Operator {
   bool is_aten;
   // Made of other ops, which are reported in its place.
   bool is_composite_on_cpu, is_composite_on_cuda;
-  bool has_autocast;
+  bool autocasts_on_cpu, autocasts_on_cuda;
   bool is_view;
   bool is_seeded;
   // It writes its first argument without reading it.
@@ -80,6 +80,7 @@ struct Operator {
   // Running statistics, which only some calls write.
   std::vector<size_t> statistics;
 
+  bool draws(const at::RecordFunction& call) const;
   bool updates_statistics(const at::RecordFunction& call) const;
 };
 
@@ -117,7 +118,10 @@ void offer_recipe(Step& step, const at::RecordFunction& call, const Operator& op
 void pin(void* key);
 at::Tensor tensor_over(c10::Storage storage, caffe2::TypeMeta dtype);
 
-// writes.cpp. A range that is no operator's may be the call of a custom autograd function.
+// writes.cpp. A step's thread says that it is about to draw random numbers, and learns whether
+// they will be its own: they may not be, once a thread outside the step has been seen to draw.
+bool draws_alone();
+// A range that is no operator's may be the call of a custom autograd function.
 bool is_function_call(const at::RecordFunction& call);
 void announce_writes(Step* step, const at::RecordFunction& call, const Operator* op);
 

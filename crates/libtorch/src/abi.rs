@@ -120,6 +120,7 @@ pub(crate) struct Table {
         usize,
         *mut Storage,
         &mut usize,
+        &mut bool,
     ) -> Status,
     pub(crate) drop_recipe: unsafe extern "C" fn(Handle),
     pub(crate) pin: unsafe extern "C" fn(Key),

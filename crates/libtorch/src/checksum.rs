@@ -12,7 +12,7 @@ use crate::reruns::Shared;
 use crate::{DeviceId, Shim, abi};
 
 const EVERY_LINE: i32 = -1;
-const LINES: u64 = 16;
+const LINES: u64 = 13;
 
 /// The storage must be saved or pinned, and resident.
 pub(crate) fn of(

@@ -4,7 +4,7 @@ use std::ptr::{self, NonNull};
 use std::sync::{Arc, Weak};
 
 use ebbtide_ir::{StorageKey, StorageRef};
-use ebbtide_residency::{Checksum, Coverage, DeviceError, Recipe, Reruns};
+use ebbtide_residency::{Checksum, Coverage, DeviceError, Recipe, RecipeError, Reruns};
 use parking_lot::Mutex;
 use smallvec::SmallVec;
 
@@ -118,10 +118,11 @@ unsafe impl Send for Captured {}
 unsafe impl Sync for Captured {}
 
 impl Recipe for Captured {
-    fn run(&self, inputs: &[StorageRef]) -> Result<Vec<Option<StorageRef>>, DeviceError> {
+    fn run(&self, inputs: &[StorageRef]) -> Result<Vec<Option<StorageRef>>, RecipeError> {
         let inputs: SmallVec<[abi::Storage; 8]> =
             inputs.iter().map(|&input| input.into()).collect();
         let (mut results, mut count) = ([abi::Storage::NONE; MOST_RESULTS], MOST_RESULTS);
+        let mut ran_out_of_memory = false;
         // SAFETY: the inputs are pinned and resident, and the shim checks their number and sizes.
         let status = unsafe {
             (self.shared.shim.0.run_recipe)(
@@ -131,9 +132,13 @@ impl Recipe for Captured {
                 inputs.len(),
                 results.as_mut_ptr(),
                 &mut count,
+                &mut ran_out_of_memory,
             )
         };
-        status.check()?;
+        status.check().map_err(|error| match ran_out_of_memory {
+            true => RecipeError::OutOfMemory(error.into()),
+            false => RecipeError::Failed(error.into()),
+        })?;
         let results: Vec<_> = results[..count].iter().map(|result| result.get()).collect();
         let mut saves = self.shared.saves.lock();
         (results.iter().flatten()).for_each(|&result| saves.add_result(result, self.stream));

@@ -39,5 +39,5 @@ pub use in_memory::{InMemoryDevice, InMemoryTier, Kernel};
 pub use manager::{BufferId, ResidencyManager};
 pub use memory::{DeviceMemory, RawMemory, SharedBytes};
 pub use pool::PinnedMemoryPool;
-pub use reruns::{Checksum, Comparison, Coverage, Recipe, Reruns};
+pub use reruns::{Checksum, Comparison, Coverage, Recipe, RecipeError, Reruns};
 pub use tier::{Direction, Fence, HostClock, HostRange, SlabId, Stopwatch, Tier, TierError};

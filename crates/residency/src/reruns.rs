@@ -7,7 +7,7 @@ use crate::DeviceError;
 /// What a framework implements so that storages can be dropped and computed again.
 ///
 /// Calls may send [`Allocating`](ebbtide_ir::Event::Allocating) and no other event. Only
-/// [`Self::unpin`] and [`Self::unreserve`] may wait for a lock that the program can hold.
+/// [`Self::capture`], [`Self::unpin`] and [`Self::unreserve`] may wait for a lock that the program can hold.
 pub trait Reruns: Send + Sync {
     /// Captures the op whose [`Repeatable`](ebbtide_ir::Event::Repeatable) event this thread is
     /// sending: all its arguments but the bytes of its inputs, and the random state.
@@ -55,7 +55,18 @@ pub trait Recipe: Send + Sync {
     ///
     /// It gives one entry per result, as `OpEnd` did, each with a pin of its own. An op that
     /// updates an input writes the storage that it is given for it.
-    fn run(&self, inputs: &[StorageRef]) -> Result<Vec<Option<StorageRef>>, DeviceError>;
+    fn run(&self, inputs: &[StorageRef]) -> Result<Vec<Option<StorageRef>>, RecipeError>;
+}
+
+/// Why a recipe gave no results.
+#[derive(Debug, thiserror::Error)]
+pub enum RecipeError {
+    /// The device is full, which says nothing against the recipe.
+    #[error(transparent)]
+    OutOfMemory(DeviceError),
+    /// The op failed although it once worked, so no plan will rerun it again.
+    #[error(transparent)]
+    Failed(#[from] DeviceError),
 }
 
 /// What is remembered of a storage's bytes while they are gone.

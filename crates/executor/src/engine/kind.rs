@@ -57,6 +57,11 @@ fn offloads(plan: &Plan) -> bool {
     plan.host_bytes() > Bytes::ZERO
 }
 
+fn rerunnable_ops(trace: &Trace) -> usize {
+    let ops = trace.ops().iter();
+    ops.filter(|op| op.rerunnable == Some(true)).count()
+}
+
 fn differ(a: f64, b: f64, tolerance: f64) -> bool {
     a.max(b) > a.min(b) * tolerance
 }
@@ -233,6 +238,7 @@ impl Kind {
                 || differ(self.link, new.link, TIME_TOLERANCE)
                 || sizes_differ(self.peak, new.peak)
                 || sizes_differ(self.floor(), new.floor())
+                || rerunnable_ops(&new.trace) < rerunnable_ops(&self.trace)
         };
         match afresh.filter(is_outdated_by) {
             Some(new) => Some((Self { margin, ..new }, Scale::default())),

@@ -230,6 +230,7 @@ impl Engine {
             offloaded_bytes: measured.offloaded.0,
             recomputed_bytes: measured.recomputed.0,
             trial_bytes: measured.tried.0,
+            preserved_bytes: measured.preserved.0,
             peak_resident_bytes: measured.peak.0,
             unmanaged_peak_bytes: measured.unmanaged_peak.0,
             unmovable_bytes: measured.unmovable,

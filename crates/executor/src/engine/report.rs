@@ -12,6 +12,9 @@ pub struct Stats {
     pub recomputed_bytes: u64,
     /// Bytes copied only to try a recipe. They count nowhere else.
     pub trial_bytes: u64,
+    /// Bytes copied because they were about to be written while a recipe still read them, in this
+    /// step or since the one before.
+    pub preserved_bytes: u64,
     /// The most that counted against the budget at once.
     pub peak_resident_bytes: u64,
     /// What that would have been with no session.

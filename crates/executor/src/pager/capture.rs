@@ -3,7 +3,7 @@
 use std::thread;
 
 use ebbtide_ir::{Bytes, Op, OpIdx, Repeatable, StorageKey, StorageRef};
-use ebbtide_residency::{BufferId, Location, ResidencyError};
+use ebbtide_residency::{BufferId, Location, Reruns, ResidencyError};
 
 use super::Pager;
 use super::custody::{Keeper, Recipes};
@@ -16,14 +16,16 @@ const CHECKSUM_PROBE: Bytes = Bytes::mib(16);
 impl Pager {
     /// Captures the op that this thread is about to run, unless it has been banned.
     pub(crate) fn capture(&self, op: OpTag, call: Repeatable<'_>) {
-        self.on_recipes(|recipes, keeper| {
-            if !recipes.verdicts.is_banned(&op)
-                && let Some(recipe) = keeper.reruns().capture()
-            {
+        if self.recipes.lock().verdicts.is_banned(&op) {
+            return;
+        }
+        // It waits for the generator, whose holder may be waiting at the write barrier.
+        if let Some(recipe) = self.residency.device().reruns().and_then(Reruns::capture) {
+            self.on_recipes(|recipes, keeper| {
                 let id = recipes.graph.begin_call(op, recipe, call, keeper);
                 recipes.capturing.push((thread::current().id(), id));
-            }
-        });
+            });
+        }
     }
 
     /// The ops among these whose reruns have failed, and that no plan should rerun.
@@ -60,22 +62,30 @@ impl Pager {
         let is_root = keeper.lock().graph.is_root(storage.key);
         // Another thread may be running a call that reads it.
         let _no_rerun = is_root.then(|| self.rerunning.lock());
-        let graph = &mut keeper.lock().graph;
-        if graph.is_root(storage.key)
+        let mut recipes = keeper.lock();
+        if recipes.graph.is_root(storage.key)
             && let Ok(copy) = self.duplicate(storage, &mut keeper)
         {
-            graph.move_root(storage.key, copy, &mut keeper);
+            recipes.graph.move_root(storage.key, copy, &mut keeper);
+            recipes.preserved += copy.bytes;
+            // Between steps no budget would push it out, and an optimizer may copy every weight.
+            if self.on_step(|_| ()).is_none()
+                && let Some(id) = self.residency.lookup(copy.key)
+            {
+                self.settle(id, self.evict(id));
+            }
         }
-        graph.retire(storage.key, &mut keeper);
+        recipes.graph.retire(storage.key, &mut keeper);
     }
 
     /// The last save of a storage is gone, but calls may still read it.
     pub(super) fn after_last_save(&self, storage: StorageKey) {
         let outlive = |recipes: &mut Recipes, keeper: &mut Keeper| {
             recipes.checks.remove(&storage);
-            recipes.lost.remove(&storage);
+            let id = self.residency.lookup(storage);
+            id.and_then(|id| recipes.lost.remove(&id));
             recipes.graph.note_death(storage, keeper);
-            match self.residency.lookup(storage) {
+            match id {
                 Some(id) if recipes.graph.is_root(storage) => {
                     self.state.lock().victims.note_unsaved(id);
                 }
@@ -102,11 +112,14 @@ impl Pager {
             }
             let is_trial = recipes.verdicts.needs_trial(&origin);
             let coverage = recipes.verdicts.coverage(is_trial);
-            let sum = self.charging(Charge::Rerun, || {
-                keeper.reruns().checksum(storage, coverage)
+            // Another thread's eviction must not free the bytes while they are read.
+            let sum = self.residency.keeping(&[id], || {
+                self.residency.device_resident_size(id)?;
+                let sum = || keeper.reruns().checksum(storage, coverage);
+                self.charging(Charge::Rerun, sum).ok()
             });
             let check = Check {
-                sum: sum.ok()?,
+                sum: sum?,
                 is_trial,
             };
             let saved_before = self.residency.total_saved_bytes();

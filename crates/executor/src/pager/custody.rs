@@ -4,7 +4,7 @@ use std::ops::{Deref, DerefMut};
 use std::thread::ThreadId;
 
 use ebbtide_ir::{Bytes, StorageKey, StorageRef};
-use ebbtide_residency::Reruns;
+use ebbtide_residency::{BufferId, Reruns};
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
@@ -18,11 +18,13 @@ pub(super) struct Recipes {
     /// The storages that are waiting for a rerun.
     pub(super) checks: FxHashMap<StorageKey, Check>,
     /// The storages whose rerun gave other bytes.
-    pub(super) lost: FxHashMap<StorageKey, OpTag>,
+    pub(super) lost: FxHashMap<BufferId, OpTag>,
     /// The call whose op is running for the first time on each thread.
     pub(super) capturing: SmallVec<[(ThreadId, CallId); 1]>,
     pub(super) recomputed: Bytes,
     pub(super) tried: Bytes,
+    /// What the write barrier has copied since the last step ended.
+    pub(super) preserved: Bytes,
     is_watching_writes: bool,
 }
 

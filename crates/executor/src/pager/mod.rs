@@ -108,6 +108,7 @@ impl Pager {
         self.on_timeline(Timeline::end);
         self.stop_capturing();
         let (recomputed, tried) = self.take_rerun_totals();
+        let preserved = take(&mut self.recipes.lock().preserved);
         let State { meter, step, .. } = &mut *self.measure();
         let mut step = step.take()?;
         if step.fault.is_some() {
@@ -120,6 +121,7 @@ impl Pager {
                 .saturating_sub(tried),
             recomputed,
             tried,
+            preserved,
             probed: step.probed,
             gradients: meter.gradients,
             waste: step.waste,

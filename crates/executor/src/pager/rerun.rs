@@ -1,7 +1,7 @@
 //! Brings dropped storages back by running their calls again, and checks what those give.
 
 use ebbtide_ir::{Bytes, StorageKey, StorageRef};
-use ebbtide_residency::{BufferId, Comparison, Location, ResidencyError};
+use ebbtide_residency::{BufferId, Comparison, Location, RecipeError, ResidencyError};
 use smallvec::SmallVec;
 
 use super::Pager;
@@ -28,7 +28,9 @@ impl Pager {
             outcome = calls.into_iter().try_for_each(|call| self.run_call(call));
         }
         let conclude = |recipes: &mut Recipes, keeper: &mut Keeper| match outcome {
-            Ok(()) => (recipes.lost.get(&storage)).map_or(Ok(()), |op| Err(op.gave_other_bytes())),
+            Ok(()) => (self.residency.lookup(storage))
+                .and_then(|id| recipes.lost.get(&id))
+                .map_or(Ok(()), |op| Err(op.gave_other_bytes())),
             Err(failure) => self.give_up(storage, failure, recipes, keeper),
         };
         self.on_recipes(conclude).unwrap_or(Ok(()))
@@ -41,9 +43,17 @@ impl Pager {
                 return Ok(());
             }
             let answers = self.charging(Charge::Rerun, || keeper.reruns().finish_comparisons());
-            let outcome = recipes.verdicts.conclude(answers.as_deref().unwrap_or(&[]));
+            let wrong = recipes.verdicts.conclude(answers.as_deref().unwrap_or(&[]));
+            // A graph that is retained must not give these bytes to another backward pass.
+            for (id, op) in &wrong {
+                if let Some(storage) = self.residency.storage(*id) {
+                    recipes.graph.lose(storage.key, keeper);
+                    recipes.lost.insert(*id, op.clone());
+                }
+            }
+            (recipes.lost).retain(|&id, _| self.residency.storage(id).is_some());
             answers?;
-            outcome
+            (wrong.first()).map_or(Ok(()), |(_, op)| Err(op.gave_other_bytes()))
         };
         self.on_recipes(conclude).unwrap_or(Ok(()))
     }
@@ -113,8 +123,10 @@ impl Pager {
             }
             None => self.make_room(need.room),
         }
-        let results = (need.recipe.run(&inputs))
-            .map_err(|error| need.op.failed(format!("failed ({error})")))?;
+        let results = need.recipe.run(&inputs).map_err(|error| match error {
+            RecipeError::OutOfMemory(error) => error.into(),
+            RecipeError::Failed(error) => need.op.failed(format!("failed ({error})")),
+        })?;
         results.iter().flatten().for_each(|&result| {
             keeper.adopt(result);
         });
@@ -183,11 +195,11 @@ impl Pager {
         match comparison {
             Comparison::Same => verdicts.pass(&origin, is_trial),
             Comparison::Different => verdicts.ban(&origin, is_trial),
-            Comparison::Pending => verdicts.await_device(origin.clone(), is_trial),
+            Comparison::Pending => verdicts.await_device(id, origin.clone(), is_trial),
         }
         if comparison == Comparison::Different && !is_trial {
             graph.lose(dropped.key, keeper);
-            recipes.lost.insert(dropped.key, origin.op);
+            recipes.lost.insert(id, origin.op);
             return Ok(());
         }
         if comparison == Comparison::Same || !is_trial {

@@ -38,6 +38,8 @@ pub struct Measurements {
     pub recomputed: Bytes,
     /// The size of the saves that were made only to try a recipe.
     pub tried: Bytes,
+    /// The size of the recipes' inputs that were copied before a write, since the step before.
+    pub preserved: Bytes,
     /// The size of the new gradients, which stopped counting.
     pub gradients: Bytes,
     /// The most that fragmentation and overhead took while memory was short.

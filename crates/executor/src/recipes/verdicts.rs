@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use ebbtide_ir::{Op, OpIdx};
-use ebbtide_residency::{Checksum, Coverage, ResidencyError};
+use ebbtide_residency::{BufferId, Checksum, Coverage, ResidencyError};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::{OpTag, Origin};
@@ -18,7 +18,7 @@ pub enum Verify {
     /// Every byte.
     #[default]
     All,
-    /// One cache line in sixteen, and others in the next step. It can miss a change to a few
+    /// About one cache line in sixteen, and others in the next step. It can miss a change to a few
     /// elements.
     Sample,
 }
@@ -37,7 +37,7 @@ pub(crate) struct Verdicts {
     trusted: FxHashSet<u64>,
     banned: FxHashMap<OpIdx, Arc<str>>,
     /// Comparisons that the device has yet to answer, and whether each was a trial.
-    pending: Vec<(Origin, bool)>,
+    pending: Vec<(BufferId, Origin, bool)>,
 }
 
 impl Verdicts {
@@ -84,28 +84,28 @@ impl Verdicts {
         (self.banned).insert(origin.op.index, Arc::clone(&origin.op.name));
     }
 
-    pub(crate) fn await_device(&mut self, origin: Origin, is_trial: bool) {
-        self.pending.push((origin, is_trial));
+    pub(crate) fn await_device(&mut self, buffer: BufferId, origin: Origin, is_trial: bool) {
+        self.pending.push((buffer, origin, is_trial));
     }
 
     pub(crate) fn is_awaiting_device(&self) -> bool {
         !self.pending.is_empty()
     }
 
-    /// Takes the device's answers. A comparison with no answer counts as failed.
-    pub(crate) fn conclude(&mut self, same: &[bool]) -> Result<(), ResidencyError> {
-        let mut outcome = Ok(());
-        for (index, (origin, is_trial)) in std::mem::take(&mut self.pending).iter().enumerate() {
+    /// Takes the device's answers, and gives the buffers that were filled with wrong bytes.
+    /// A comparison with no answer counts as failed.
+    pub(crate) fn conclude(&mut self, same: &[bool]) -> Vec<(BufferId, OpTag)> {
+        let mut wrong = Vec::new();
+        let pending = std::mem::take(&mut self.pending);
+        for (index, (buffer, origin, is_trial)) in pending.into_iter().enumerate() {
             if same.get(index) == Some(&true) {
-                self.pass(origin, *is_trial);
+                self.pass(&origin, is_trial);
                 continue;
             }
-            self.ban(origin, *is_trial);
-            if !is_trial {
-                outcome = outcome.and(Err(origin.op.gave_other_bytes()));
-            }
+            self.ban(&origin, is_trial);
+            wrong.extend((!is_trial).then_some((buffer, origin.op)));
         }
-        outcome
+        wrong
     }
 }
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use ebbtide_ir::{StorageKey, StorageRef};
 
 use super::InMemoryDevice;
-use crate::{Checksum, Comparison, Coverage, DeviceError, Recipe, Reruns};
+use crate::{Checksum, Comparison, Coverage, DeviceError, Recipe, RecipeError, Reruns};
 
 /// Computes an op's results from the contents of its inputs.
 pub type Kernel = Arc<dyn Fn(&[Vec<u8>]) -> Result<Vec<Vec<u8>>, DeviceError> + Send + Sync>;
@@ -92,7 +92,7 @@ impl Reruns for InMemoryDevice {
 struct Captured(InMemoryDevice, Kernel, Option<usize>);
 
 impl Recipe for Captured {
-    fn run(&self, inputs: &[StorageRef]) -> Result<Vec<Option<StorageRef>>, DeviceError> {
+    fn run(&self, inputs: &[StorageRef]) -> Result<Vec<Option<StorageRef>>, RecipeError> {
         let Self(device, kernel, updated) = self;
         let contents = inputs.iter().map(|&input| device.contents(input));
         let results = kernel(&contents.collect::<Result<Vec<_>, _>>()?)?;
