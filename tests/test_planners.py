@@ -1,5 +1,6 @@
 """Planners written in Python, trace files, and the command line."""
 
+import dataclasses
 import gc
 import json
 import subprocess
@@ -9,7 +10,17 @@ import weakref
 import pytest
 from support import MIB, PLAIN, ROOT, assert_same, mlp, run_python, session, step
 
-from ebbtide import ActionKind, Limits, OverlapPlanner, ResidencySchedule, Trace
+from ebbtide import (
+    ActionKind,
+    JointPlanner,
+    Limits,
+    OverlapPlanner,
+    RecomputePlanner,
+    ResidencySchedule,
+    Trace,
+)
+
+RECORDED = ROOT / "traces" / "llama-cpu-recorded.json.gz"
 
 
 class Using:
@@ -36,6 +47,11 @@ def only(op, kind, storage):
         return schedule
 
     return build
+
+
+def plan_from_the_command_line(path, *options):
+    command = [sys.executable, "-m", "ebbtide", "plan", path, "--json", *options]
+    return json.loads(subprocess.check_output(command))
 
 
 def test_a_users_schedule_is_followed():
@@ -115,18 +131,56 @@ def test_a_saved_trace_plans_again_from_python_and_the_command_line(tmp_path, na
     assert forward.count("aten::addmm") == forward.count("aten::gelu") == 12
     assert OverlapPlanner().build(trace, Limits(8 * MIB, None, 1e9)).actions
 
-    command = [
-        sys.executable,
-        "-m",
-        "ebbtide",
-        "plan",
-        path,
-        "--budget-mb",
-        "8",
-        "--json",
+    figures = plan_from_the_command_line(path, "--budget-mb", "8")
+    assert figures["planner"] == "joint"
+    assert figures["peak_bytes"] <= 8 * MIB < figures["unmanaged_peak_bytes"]
+
+
+def test_a_summary_has_the_command_lines_figures():
+    trace, limits = Trace.load(RECORDED), Limits(80 * MIB, 100 * MIB, 0.5e9)
+    summary = trace.summarize(JointPlanner().build(trace, limits), limits)
+    options = ["--budget-mb", "80", "--host-mb", "100", "--link-gbps", "0.5"]
+    figures = plan_from_the_command_line(RECORDED, *options)
+    assert figures == dataclasses.asdict(summary) | {"planner": "joint"}
+    assert summary.unmanaged_seconds < summary.bound_seconds <= summary.step_seconds
+    assert summary.gap_seconds == summary.step_seconds - summary.bound_seconds
+    assert summary.floor_bytes <= summary.peak_bytes <= 80 * MIB
+    assert 0 < summary.host_bytes <= 100 * MIB
+
+
+def test_joint_beats_either_technique_alone():
+    trace, limits = Trace.load(RECORDED), Limits(187 * MIB, None, 0.1e9)
+    joint, recompute, overlap = (
+        trace.summarize(planner().build(trace, limits), limits)
+        for planner in (JointPlanner, RecomputePlanner, OverlapPlanner)
+    )
+    assert recompute.offloaded_bytes == overlap.reruns == 0
+    assert joint.step_seconds < min(recompute.step_seconds, overlap.step_seconds)
+
+
+def test_a_rerun_is_charged_its_recorded_overhead():
+    trace, limits = Trace.load(RECORDED), Limits(267 * MIB, 0, 1e9)
+    schedule = RecomputePlanner().build(trace, limits)
+    ops = [
+        trace.ops[trace.storages[action.storage].created_by]
+        for action in schedule.actions
+        if action.kind is ActionKind.RECOMPUTE
     ]
-    figures = json.loads(subprocess.check_output(command))
-    assert figures["peak_bytes"] <= 8 * MIB < figures["host_bytes"]
+    assert min(op.rerun_overhead_seconds for op in ops) > 0
+    charged = sum(op.seconds + op.rerun_overhead_seconds for op in ops)
+    assert trace.summarize(schedule, limits).rerun_seconds == pytest.approx(charged)
+
+
+@pytest.mark.parametrize(
+    ("limits", "message"),
+    [
+        (Limits(267 * MIB, None, 1e9), r"op\d+ \(aten::.*budget"),
+        (Limits(1024 * MIB, None, 0), "link"),
+    ],
+)
+def test_a_summary_refuses_an_unsafe_schedule_and_bad_limits(limits, message):
+    with pytest.raises(ValueError, match=message):
+        Trace.load(RECORDED).summarize(ResidencySchedule(), limits)
 
 
 def test_a_truncated_trace_says_where(tmp_path):

@@ -24,6 +24,8 @@ class Op:
     scratch_bytes: int
     """Memory in use while it runs that belongs to no storage of the trace."""
     rerunnable: bool
+    rerun_overhead_seconds: float
+    """What running it again costs beyond ``seconds``."""
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,34 @@ class Trace:
     def load(cls, path: str | os.PathLike[str]) -> Trace:
         """Read a ``.json`` or ``.json.gz`` file, such as ``save_trace`` writes."""
         return cls(_native.Trace.load(os.path.expanduser(path)))
+
+    def summarize(self, schedule: ResidencySchedule, limits: Limits) -> PlanSummary:
+        """Check a schedule and simulate it. An unsafe one is a ``ValueError``."""
+        actions = [_plain(action) for action in schedule.actions]
+        return PlanSummary(**self._native.summarize(actions, _plain_limits(limits)))
+
+
+@dataclass(frozen=True)
+class PlanSummary:
+    """What a schedule costs, beside the least that any could. Times are simulated."""
+
+    unmanaged_seconds: float
+    step_seconds: float
+    bound_seconds: float
+    """No schedule within the same limits is faster."""
+    gap_seconds: float
+    """The most that a better schedule could save."""
+    rerun_seconds: float
+    stall_seconds: float
+    unmanaged_peak_bytes: int
+    floor_bytes: int
+    """The smallest budget that any schedule can meet."""
+    peak_bytes: int
+    host_bytes: int
+    """The most that is ever in the host tier."""
+    offloaded_bytes: int
+    recomputed_bytes: int
+    reruns: int
 
 
 @dataclass(frozen=True)
@@ -113,9 +143,22 @@ class OverlapPlanner:
         return _build_natively("overlap", trace, limits)
 
 
+class RecomputePlanner:
+    """Reruns ops, and offloads only what that cannot bring under the budget."""
+
+    def build(self, trace: Trace, limits: Limits) -> ResidencySchedule:
+        return _build_natively("recompute", trace, limits)
+
+
+class JointPlanner:
+    """The default: offloads what the link can hide, and recomputes the rest."""
+
+    def build(self, trace: Trace, limits: Limits) -> ResidencySchedule:
+        return _build_natively("joint", trace, limits)
+
+
 def _build_natively(name: str, trace: Trace, limits: Limits) -> ResidencySchedule:
-    plain = limits.budget_bytes, limits.host_cap_bytes, limits.link_bytes_per_second
-    actions = trace._native.plan(name, plain)
+    actions = trace._native.plan(name, _plain_limits(limits))
     return ResidencySchedule(
         [Action(op, ActionKind(kind), storage) for op, kind, storage in actions]
     )
@@ -132,6 +175,10 @@ def run_planner(
             "return an ebbtide.ResidencySchedule"
         )
     return [_plain(action) for action in schedule.actions]
+
+
+def _plain_limits(limits: Limits) -> tuple[int, int | None, float]:
+    return limits.budget_bytes, limits.host_cap_bytes, limits.link_bytes_per_second
 
 
 def _plain(action: Action) -> tuple[int, str, int]:

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use ebbtide::Planner;
 use ebbtide::ir::{self, ActionKind, Bytes, Limits, OpIdx, ResidencySchedule, StorageId};
-use ebbtide::planner::{PlanError, plan, planner_by_name};
+use ebbtide::planner::{PlanError, Summary, plan, planner_by_name};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
@@ -14,7 +14,7 @@ use crate::errors;
 type PlainLimits = (u64, Option<u64>, f64);
 /// The op, the kind's name and the storage.
 type PlainAction<Name> = (u32, Name, u32);
-type PlainOp = (String, f64, Vec<u32>, Vec<u32>, u64, bool);
+type PlainOp = (String, f64, Vec<u32>, Vec<u32>, u64, bool, f64);
 type PlainStorage = (u64, bool, Vec<(u32, u32)>, u32, u32);
 
 const KINDS: [(ActionKind, &str); 6] = [
@@ -53,6 +53,7 @@ impl Trace {
                 ids(&op.creates),
                 op.scratch_bytes.0,
                 rerunnable,
+                op.rerun_overhead_seconds,
             )
         };
         self.0.ops().iter().enumerate().map(plain).collect()
@@ -85,12 +86,7 @@ impl Trace {
     ) -> PyResult<Vec<PlainAction<&'static str>>> {
         let planner =
             planner_by_name(planner).map_err(|error| errors::from_session(error.into()))?;
-        let (budget, host_cap, link_bytes_per_second) = limits;
-        let limits = Limits {
-            budget: Bytes(budget),
-            host_cap: host_cap.map(Bytes),
-            link_bytes_per_second,
-        };
+        let limits = to_limits(limits);
         let plan = py
             .detach(|| plan(&*planner, &self.0, &limits))
             .map_err(errors::from_planner)?;
@@ -103,6 +99,98 @@ impl Trace {
         }
         Ok(actions)
     }
+
+    fn summarize(
+        &self,
+        py: Python<'_>,
+        actions: Vec<PlainAction<String>>,
+        limits: PlainLimits,
+    ) -> PyResult<PlainSummary> {
+        let (trace, limits) = (&self.0, to_limits(limits));
+        let given = Given(to_schedule(trace, actions)?);
+        py.detach(|| {
+            let plan = plan(&given, trace, &limits)?;
+            Ok(Summary::new(trace, &plan, &limits).into())
+        })
+        .map_err(errors::from_planner)
+    }
+}
+
+/// A finished schedule, so that it and its limits are checked as any planner's are.
+struct Given(ResidencySchedule);
+
+impl Planner for Given {
+    fn build(&self, _: &ir::Trace, _: &Limits) -> Result<ResidencySchedule, PlanError> {
+        Ok(self.0.clone())
+    }
+}
+
+/// The fields of `PlanSummary`.
+#[derive(IntoPyObject)]
+struct PlainSummary {
+    unmanaged_seconds: f64,
+    step_seconds: f64,
+    bound_seconds: f64,
+    gap_seconds: f64,
+    rerun_seconds: f64,
+    stall_seconds: f64,
+    unmanaged_peak_bytes: u64,
+    floor_bytes: u64,
+    peak_bytes: u64,
+    host_bytes: u64,
+    offloaded_bytes: u64,
+    recomputed_bytes: u64,
+    reruns: usize,
+}
+
+impl From<Summary> for PlainSummary {
+    fn from(summary: Summary) -> Self {
+        let run = summary.simulation;
+        Self {
+            unmanaged_seconds: summary.unmanaged_seconds,
+            step_seconds: run.step_seconds,
+            bound_seconds: summary.bound_seconds,
+            gap_seconds: summary.gap_seconds(),
+            rerun_seconds: run.rerun_seconds,
+            stall_seconds: run.stall_seconds,
+            unmanaged_peak_bytes: summary.unmanaged_peak_bytes.0,
+            floor_bytes: summary.floor_bytes.0,
+            peak_bytes: summary.peak_bytes.0,
+            host_bytes: summary.host_bytes.0,
+            offloaded_bytes: run.offloaded_bytes.0,
+            recomputed_bytes: run.recomputed_bytes.0,
+            reruns: run.reruns,
+        }
+    }
+}
+
+fn to_limits((budget, host_cap, link_bytes_per_second): PlainLimits) -> Limits {
+    Limits {
+        budget: Bytes(budget),
+        host_cap: host_cap.map(Bytes),
+        link_bytes_per_second,
+    }
+}
+
+fn to_schedule(
+    trace: &ir::Trace,
+    actions: Vec<PlainAction<String>>,
+) -> PyResult<ResidencySchedule> {
+    let op_count = trace.ops().len();
+    let mut schedule = ResidencySchedule::empty(op_count);
+    for (op, name, storage) in actions {
+        match KINDS.iter().find(|(_, known)| *known == name) {
+            Some(&(kind, _)) if OpIdx(op).index() < op_count => {
+                schedule.push(OpIdx(op), kind, StorageId(storage))
+            }
+            _ => {
+                return Err(PyValueError::new_err(format!(
+                    "the planner's schedule has {name} at op{op}, but the trace has {op_count} ops"
+                )));
+            }
+        }
+    }
+    Ok(schedule)
 }
 
 /// A function from a trace and its limits to a list of actions.
@@ -124,21 +212,7 @@ impl PythonPlanner {
             .0
             .call1(py, (Trace(trace.clone()), limits))?
             .extract(py)?;
-        let op_count = trace.ops().len();
-        let mut schedule = ResidencySchedule::empty(op_count);
-        for (op, name, storage) in actions {
-            match KINDS.iter().find(|(_, known)| *known == name) {
-                Some(&(kind, _)) if OpIdx(op).index() < op_count => {
-                    schedule.push(OpIdx(op), kind, StorageId(storage))
-                }
-                _ => {
-                    return Err(PyValueError::new_err(format!(
-                        "the planner's schedule has {name} at op{op}, but the trace has {op_count} ops"
-                    )));
-                }
-            }
-        }
-        Ok(schedule)
+        to_schedule(trace, actions)
     }
 }
 
