@@ -19,6 +19,11 @@ struct Model {
 }
 
 pub fn transformer(seed: u64) -> Trace {
+    deepened(seed, 1)
+}
+
+/// The same model with `factor` times the layers.
+pub fn deepened(seed: u64, factor: u32) -> Trace {
     let mut rng = Rng::with_seed(seed);
     let (context, width) = (256 << rng.u32(0..5), 256 * rng.u64(3..=20));
     let mut tape = Tape::default();
@@ -35,7 +40,7 @@ pub fn transformer(seed: u64) -> Trace {
     };
     let layout = rng.u32(0..4);
     let mut x = (model.tape).apply(&[], 2 * model.tokens * width, 0, Saves::Nothing);
-    for _ in 0..rng.u32(12..=40) {
+    for _ in 0..factor * rng.u32(12..=40) {
         x = match layout {
             0 => model.post_norm_layer(x),
             1 => model.parallel_layer(x),
