@@ -139,7 +139,9 @@ def test_an_op_whose_input_is_written_in_warmup_is_not_rerun(program):
 def test_reruns_go_on_past_a_write_that_warmup_does_not_see(program):
     twins = Twins(program)
     twins.arm()
-    assert twins.settle().recomputed_bytes >= 12 * MIB
+    twins.step()
+    assert twins.step().recomputed_bytes >= 12 * MIB
+    twins.settle()
 
 
 @pytest.mark.parametrize("program", TRACED_WRITES + UNTRACED_WRITES)
