@@ -24,6 +24,8 @@ class FusedDropout(Chain):
     """It takes no generator, so a rerun must borrow the default one."""
 
     witness = "aten::native_dropout"
+    # Its small masks keep parts of many pages in use.
+    budget_mb = 28
 
     def block(self, hidden):
         return torch.native_dropout(hidden.sin(), 0.1, True)[0]
