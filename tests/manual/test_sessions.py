@@ -68,16 +68,29 @@ def test_a_budget_holds_that_is_below_what_the_links_keep(style):
     assert tight.stats().replayed
 
 
+def test_the_planner_has_nothing_to_do_where_manual_swaps_are_enough():
+    """Without them, its twelve blocks would save 48 MiB."""
+    model = linked(blocks(swap_wrapper, depth=9)) + blocks(depth=3)
+    managed = session(40, planner="recompute")
+    for _ in range(3):
+        with moving() as mib, managed:
+            outcome(model)
+    stats = managed.stats()
+    assert stats.unmanaged_peak_bytes < 40 * MIB
+    assert (stats.recomputed_bytes, stats.offloaded_bytes) == (0, mib() * MIB)
+    assert stats.replayed
+
+
 class Mixed(nn.Module):
     """Every third block is manual, between stretches that a plan may rerun."""
 
-    budget_mb = 26
+    budget_mb = 24
 
-    def __init__(self, wrap=lambda block: block):
+    def __init__(self, styles=()):
         super().__init__()
-        self.layers = nn.Sequential(
-            *(wrap(Block()) if index % 3 == 1 else Block() for index in range(12))
-        )
+        self.layers = nn.Sequential(*(Block() for _ in range(12)))
+        for index, style in zip(range(1, 12, 3), styles, strict=False):
+            self.layers[index] = STYLES[style](self.layers[index])
 
     def step(self, scope):
         with scope:
@@ -86,35 +99,29 @@ class Mixed(nn.Module):
         return loss
 
 
-def twins(program, wrap, planner):
+def twins(program, styles, planner):
     """The plain twin has no wrappers either."""
     pair = Twins(program, planner)
-    pair.managed = Twin(functools.partial(program, wrap), pair.session)
+    pair.managed = Twin(functools.partial(program, styles), pair.session)
     return pair
 
 
-@pytest.mark.parametrize("style", STYLES)
-def test_a_plan_reruns_ops_between_manual_regions(style):
-    pair = twins(Mixed, STYLES[style], "recompute")
-    assert pair.settle().recomputed_bytes > 0
+@pytest.mark.parametrize("planner", ["recompute", None])
+@pytest.mark.parametrize("styles", [list(STYLES)[:4], list(STYLES)[4:]], ids="-".join)
+def test_a_plan_holds_the_budget_around_manual_regions(styles, planner):
+    pair = twins(Mixed, styles, planner)
     with moving() as mib:
-        pair.step()
-    assert (mib() > 0) == (style in SWAPS)
+        steps = [pair.step() for _ in range(4)]
+    assert [stats.replayed for stats in steps] == [False, True, True, True]
+    assert steps[-1].unmanaged_peak_bytes > Mixed.budget_mb * MIB
+    assert steps[-1].recomputed_bytes > 0 or planner is None
+    assert mib() >= 4 * 2
 
 
-def test_the_default_planner_holds_the_budget_around_every_style():
-    styles = [STYLES[name] for name in ("excluded", "selective", "inputs", "swapped")]
-    pair = twins(Mixed, lambda block: styles.pop()(block), None)
-    assert [pair.step().replayed for _ in range(4)] == [False, True, True, True]
-
-
-def test_no_plan_reruns_what_the_user_swaps():
-    pair = twins(Mixed, swap_wrapper, "recompute")
-    pair.settle()
-    assert pair.rerunnable("aten::sin") == {True}
+def test_no_plan_reruns_an_op_on_what_the_user_swaps():
+    pair = twins(Mixed, ["swapped"] * 4, "recompute")
+    pair.step()
     assert pair.rerunnable("aten::addmm") == {True, False}
-    # Four saves in each of four blocks. Nothing looks at the last one's input again.
-    assert pair.step().offloaded_bytes >= 15 * MIB
 
 
 class Scheduled(Mixed):
@@ -138,10 +145,9 @@ class Scheduled(Mixed):
 
 
 def test_scheduled_reruns_meet_a_plans_reruns():
-    pair = twins(Scheduled, STYLES["inputs"], "recompute")
-    assert pair.settle().recomputed_bytes > 0
-    steps, reruns = (layer.calls for layer in pair.managed.program.layers[:2])
-    assert reruns == 2 * steps
+    pair = twins(Scheduled, ["inputs"] * 4, "recompute")
+    assert [pair.step() for _ in range(3)][-1].recomputed_bytes > 0
+    assert [layer.calls for layer in pair.managed.program.layers] == [3, 6, 3] * 4
 
 
 @pytest.mark.parametrize("is_forward_inside", [True, False])

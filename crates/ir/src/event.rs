@@ -68,7 +68,8 @@ pub enum Event<'a> {
     GradientKept(StorageRef),
     /// A resident storage was saved for backward, perhaps not for the first time.
     Saved(StorageRef),
-    /// The user has chosen to swap a saved storage, so no plan may drop it for a rerun instead.
+    /// The user has chosen to swap a saved storage. Plans leave it alone, and count it only while
+    /// it is on the device.
     Swapped(StorageKey),
     /// This many saves were made, since the last `Saved` or `Used`, that got no `Saved` event.
     ///

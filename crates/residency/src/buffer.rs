@@ -59,6 +59,7 @@ pub(crate) struct PhysicalBuffer {
     residence: Residence,
     /// Reruns that are about to read it.
     pub(crate) loans: u32,
+    pub(crate) is_swapped: bool,
 }
 
 impl PhysicalBuffer {
@@ -67,6 +68,7 @@ impl PhysicalBuffer {
             storage,
             residence: Residence::Device,
             loans: 0,
+            is_swapped: false,
         }
     }
 

@@ -34,6 +34,7 @@ pub struct ResidencyManager {
     table: Mutex<Table>,
     resident: AtomicU64,
     absent: AtomicU64,
+    swapped_out: AtomicU64,
     saved: AtomicU64,
 }
 
@@ -51,6 +52,7 @@ impl ResidencyManager {
             table: Mutex::default(),
             resident: AtomicU64::new(0),
             absent: AtomicU64::new(0),
+            swapped_out: AtomicU64::new(0),
             saved: AtomicU64::new(0),
         }
     }
@@ -82,6 +84,15 @@ impl ResidencyManager {
         };
         self.replace(&slot, Some(PhysicalBuffer::new(storage)));
         id
+    }
+
+    /// Notes that the user swaps a storage, so that its absence is no work of a budget's.
+    pub fn mark_swapped(&self, id: BufferId) {
+        // One that has been forgotten needs no mark.
+        let _ = self.change(id, |buffer, _| {
+            buffer.is_swapped = true;
+            Ok(())
+        });
     }
 
     /// The id of a bound storage.
@@ -181,7 +192,7 @@ impl ResidencyManager {
         Bytes(self.resident.load(Relaxed))
     }
 
-    /// The size of the bound storages that take none.
+    /// The size of the bound storages that take none, apart from those that the user swaps.
     pub fn absent_bytes(&self) -> Bytes {
         Bytes(self.absent.load(Relaxed))
     }
@@ -261,11 +272,14 @@ impl ResidencyManager {
         }
     }
 
-    fn replace(&self, slot: &Slot, new: Option<PhysicalBuffer>) {
+    fn replace(&self, slot: &Slot, mut new: Option<PhysicalBuffer>) {
         let mut slot = slot.lock();
         if let Some(old) = slot.take() {
             self.total_for(&old)
                 .fetch_sub(old.storage().bytes.0, Relaxed);
+            if let Some(new) = &mut new {
+                new.is_swapped = old.is_swapped;
+            }
             old.discard(&self.link);
         }
         if let Some(new) = &new {
@@ -278,6 +292,8 @@ impl ResidencyManager {
     fn total_for(&self, buffer: &PhysicalBuffer) -> &AtomicU64 {
         if buffer.location().is_resident() {
             &self.resident
+        } else if buffer.is_swapped {
+            &self.swapped_out
         } else {
             &self.absent
         }

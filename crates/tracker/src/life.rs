@@ -12,6 +12,7 @@ pub(crate) struct Life {
     stage: Stage,
     was_out_of_reach: bool,
     pub(crate) was_used: bool,
+    pub(crate) is_swapped: bool,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -31,6 +32,7 @@ impl Life {
             stage: Stage::NeverSaved,
             was_out_of_reach: false,
             was_used: false,
+            is_swapped: false,
         }
     }
 
@@ -38,9 +40,10 @@ impl Life {
         matches!(self.stage, Stage::HeldSince(_) | Stage::OutOfReach)
     }
 
-    /// What was adopted and never let go is no activation that a plan could move.
+    /// What was adopted and never let go is no activation that a plan could move. What the user
+    /// swaps is measured as scratch memory, while it takes any.
     pub(crate) fn belongs_in_trace(&self) -> bool {
-        !self.adopted || self.was_out_of_reach
+        (!self.adopted || self.was_out_of_reach) && !self.is_swapped
     }
 
     pub(crate) fn hold(&mut self, op: usize) {

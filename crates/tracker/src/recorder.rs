@@ -41,7 +41,7 @@ impl TraceRecorder {
             Event::Saved(storage) => self.save(storage),
             Event::Swapped(key) => {
                 if let Some(id) = self.saved_id(key) {
-                    self.rerunnable.remove(self.lives[id.index()].created);
+                    self.lives[id.index()].is_swapped = true;
                 }
             }
             Event::Used(key) => self.use_saved(key),
@@ -97,11 +97,18 @@ impl TraceRecorder {
             mut guide,
             measured,
             backward_from,
-            rerunnable,
+            mut rerunnable,
             rerun_costs,
             likeness,
             ..
         } = self;
+        // A plan cannot know where a swapped storage is, so it reruns no op that touches one.
+        for (index, (op, landmark)) in ops.iter().zip(&guide.ops).enumerate() {
+            let mut operands = op.reads.iter().chain(landmark.outputs.iter().flatten());
+            if operands.any(|id| lives[id.index()].is_swapped) {
+                rerunnable.remove(index);
+            }
+        }
         let mut storages = Vec::new();
         let mut final_ids = Vec::with_capacity(lives.len());
         for (life, &bytes) in lives.into_iter().zip(tracker.storage_sizes()) {

@@ -62,6 +62,17 @@ fn a_write_before_backward_rules_out_its_readers_and_its_maker() {
 }
 
 #[test]
+fn a_swapped_storage_leaves_the_trace_and_rules_out_its_maker_and_its_readers() {
+    for (swapped, expected) in [(storage(1), [false, false]), (storage(2), [true, false])] {
+        let mut recorder = forward();
+        recorder.record(Event::Swapped(swapped.key));
+        let (trace, guide) = recorder.finish(&[]);
+        assert_eq!(offered(&trace), expected);
+        assert_eq!((trace.storages().len(), guide.anchors.len()), (1, 1));
+    }
+}
+
+#[test]
 fn an_optimizers_write_after_backward_rules_nothing_out() {
     let mut recorder = forward();
     for saved in [storage(2), storage(1)] {

@@ -1,8 +1,6 @@
 //! Storage identity, and the traces that events give.
 
-use ebbtide_ir::{
-    Bytes, Event, Hold, OpIdx, Repeatable, StorageId, StorageKey, StorageRef, testing,
-};
+use ebbtide_ir::{Bytes, Event, Hold, OpIdx, StorageId, StorageKey, StorageRef, testing};
 use ebbtide_tracker::{ActivationTracker, TraceRecorder};
 use proptest::prelude::*;
 
@@ -135,30 +133,12 @@ fn neither_a_reused_key_nor_a_kept_gradient_lengthens_a_life() {
     );
 }
 
-#[test]
-fn the_op_that_makes_a_swapped_storage_is_not_rerun() {
-    let mut recorder = TraceRecorder::default();
-    let results = [storage(1, 4), storage(2, 4)];
-    for result in results {
-        let (name, inputs, target) = ("op", &[][..], None);
-        recorder.record(Event::OpBegin { name, inputs });
-        recorder.record(Event::Repeatable(Repeatable { inputs, target }));
-        let outputs = &[Some(result)];
-        recorder.record(Event::OpEnd { outputs });
-        recorder.record(Event::Saved(result));
-    }
-    recorder.record(Event::Swapped(results[0].key));
-    let (trace, _) = recorder.finish(&[]);
-    let answers: Vec<_> = trace.ops().iter().map(|op| op.rerunnable).collect();
-    assert_eq!(answers, [Some(false), Some(true)]);
-}
-
 proptest! {
     #![proptest_config(testing::config(2000))]
 
     #[test]
     fn events_in_any_order_give_a_trace_that_matches_its_guide(
-        events in prop::collection::vec((0..7, 0..3usize, 1..3u64), 0..40),
+        events in prop::collection::vec((0..8, 0..3usize, 1..3u64), 0..40),
     ) {
         let mut recorder = TraceRecorder::default();
         for (kind, key, mib) in events {
@@ -170,6 +150,7 @@ proptest! {
                 3 => recorder.record(Event::Used(subject.key)),
                 4 => recorder.record(Event::Died(subject.key)),
                 5 => recorder.record(Event::GradientKept(subject)),
+                6 => recorder.record(Event::Swapped(subject.key)),
                 _ => recorder.record_out_of_reach(subject.key),
             }
         }

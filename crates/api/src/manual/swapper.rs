@@ -64,7 +64,7 @@ impl Swapper {
         let Some((device, storage)) = self.shim.storage_of(tensor) else {
             return Ok(None);
         };
-        // A session must own all saves on its device, or its plan would count these as resident.
+        // A session must own all saves on its device, or it could not evict these for its budget.
         let session = active::runtime_on(device);
         let (hold, mover): (_, Arc<dyn Mover>) = match &session {
             Some(runtime) => {

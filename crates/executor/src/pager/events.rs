@@ -26,6 +26,11 @@ impl Executor for Pager {
                 drop(recipes);
                 self.make_room_unannounced();
             }
+            Event::Swapped(key) => {
+                if let Some(id) = self.residency.lookup(key) {
+                    self.residency.mark_swapped(id);
+                }
+            }
             Event::Unmovable(storage, obstacle) => {
                 self.on_step(|step| {
                     if step.counted_as_unmovable.insert(storage.key) {
