@@ -49,6 +49,15 @@ def test_the_yardstick_compares_every_variant(tmp_path, import_benchmark):
     assert ours["peak_mib"] < plain["peak_mib"]
 
 
+def test_the_manual_wrappers_are_measured_on_a_llama():
+    result = run("benchmarks/manual.py", "--workload=dispatch-bound", "--rounds=1")
+
+    lines = [line.split(maxsplit=1) for line in result.stdout.splitlines()[-4:]]
+    rows = {name: json.loads(row) for name, row in lines}
+    assert list(rows) == ["plain", "checkpoint", "checkpoint_wrapper", "swap_wrapper"]
+    assert all(row["same_gradients"] for row in rows.values())
+
+
 def test_the_frontier_is_measured_and_drawn(tmp_path, import_benchmark):
     (file := tmp_path / "tiny.py").write_text(TINY_WORKLOAD)
     frontier = import_benchmark("frontier")

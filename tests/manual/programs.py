@@ -8,7 +8,12 @@ import torch
 from support import assert_same, batch, take_gradients
 from torch import nn
 
-from ebbtide.activation_memory import SwapManager, swap_tensor_wrapper, swapped_bytes
+from ebbtide.activation_memory import (
+    CheckpointPolicy,
+    SwapManager,
+    swap_tensor_wrapper,
+    swapped_bytes,
+)
 
 
 class Block(nn.Module):
@@ -37,10 +42,16 @@ def linked(model):
     return model
 
 
-def marking(block):
+def marking(block, **options):
     """Marks the first layer's output, which `sin` then saves."""
-    block.first.register_forward_hook(lambda _, __, out: swap_tensor_wrapper(out))
+    block.first.register_forward_hook(
+        lambda _, __, out: swap_tensor_wrapper(out, **options)
+    )
     return block
+
+
+def swap_products(_ctx, op, *_args, **_kwargs):
+    return op is torch.ops.aten.addmm.default and CheckpointPolicy.MUST_SWAP
 
 
 class Scribble(torch.autograd.Function):

@@ -15,6 +15,7 @@ from ebbtide.activation_memory import (
     create_native_selective_checkpoint_contexts,
     is_compiling,
     noop_context_fn,
+    recompute_handle_collector_ctx,
     swap,
     swap_tensor_wrapper,
     swap_wrapper,
@@ -67,6 +68,12 @@ def test_a_captured_checkpoint_recomputes_unless_the_policy_saves():
 def test_wrappers_are_captured_and_an_exclusion_is_transparent():
     wrapper = checkpoint_wrapper(checkpoint_exclude_wrapper(layer))
     assert products_in_backward(lambda x: wrapper(x, debug=1)) == 2
+
+
+def test_a_captured_checkpoint_gives_no_handle():
+    with recompute_handle_collector_ctx() as handles:
+        assert products_in_backward(checkpoint_wrapper(layer)) == 2
+    assert handles == []
 
 
 def test_one_error_names_every_eager_only_keyword():

@@ -8,7 +8,6 @@ from torch import nn
 from torch.utils import checkpoint as torch_checkpoint
 
 from ebbtide.activation_memory import (
-    CheckpointPolicy,
     SwapManager,
     checkpoint,
     checkpoint_wrapper,
@@ -16,7 +15,15 @@ from ebbtide.activation_memory import (
     swap_wrapper,
 )
 
-from .programs import Block, assert_trains_as_plain, blocks, linked, loss_of, moving
+from .programs import (
+    Block,
+    assert_trains_as_plain,
+    blocks,
+    linked,
+    loss_of,
+    moving,
+    swap_products,
+)
 
 
 def residency_probe(module):
@@ -80,10 +87,9 @@ def test_links_may_be_on_the_modules_inside_the_wrappers():
 
 
 def test_selective_swaps_join_the_group():
-    def policy(_ctx, op, *_args, **_kwargs):
-        return op is torch.ops.aten.addmm.default and CheckpointPolicy.MUST_SWAP
-
-    model = linked(blocks(functools.partial(checkpoint_wrapper, policy_fn=policy)))
+    model = linked(
+        blocks(functools.partial(checkpoint_wrapper, policy_fn=swap_products))
+    )
     with moving() as mib:
         assert_trains_as_plain(model)
     assert mib() == 6

@@ -3,13 +3,11 @@
 import functools
 
 import pytest
-import torch
 from support import MIB, PLAIN, assert_same, batch, session
 from torch import nn
 from twins import Twin, Twins
 
 from ebbtide.activation_memory import (
-    CheckpointPolicy,
     PinnedMemoryPool,
     checkpoint_exclude_wrapper,
     checkpoint_wrapper,
@@ -20,11 +18,16 @@ from ebbtide.activation_memory import (
     swap_wrapper,
 )
 
-from .programs import Block, blocks, linked, loss_of, marking, moving, outcome
-
-
-def swap_products(_ctx, op, *_args, **_kwargs):
-    return op is torch.ops.aten.addmm.default and CheckpointPolicy.MUST_SWAP
+from .programs import (
+    Block,
+    blocks,
+    linked,
+    loss_of,
+    marking,
+    moving,
+    outcome,
+    swap_products,
+)
 
 
 def excluding(block):

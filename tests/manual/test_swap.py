@@ -25,9 +25,12 @@ from .programs import (
     blocks,
     gradient,
     leaf,
+    linked,
     loss_of,
+    marking,
     moving,
     outcome,
+    swap_products,
 )
 
 either_batching = pytest.mark.parametrize("group_swap", [False, True])
@@ -211,6 +214,22 @@ def test_a_pool_counts_swaps_and_shares_its_cap_with_its_own_blocks():
         swap(sines, leaf(2048), cpu_pool=pool)
     with pytest.raises(TypeError, match="cpu_pool"):
         swap(sines, leaf(), cpu_pool=8)
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        functools.partial(checkpoint_wrapper, swap_inputs=True),
+        functools.partial(checkpoint_wrapper, policy_fn=swap_products),
+        marking,
+    ],
+)
+def test_every_other_way_to_swap_takes_its_space_from_the_pool(wrap):
+    pool = PinnedMemoryPool(8 * MIB)
+    model = linked(blocks(functools.partial(wrap, cpu_pool=pool)))
+    with moving() as mib:
+        assert_trains_as_plain(model)
+    assert 0 < mib() * MIB <= pool.total_allocated
 
 
 def test_what_a_full_pool_cannot_take_stays_with_one_warning():

@@ -12,6 +12,9 @@ use tch::{Kind, Tensor};
 const MIB: u64 = 1 << 20;
 const DEPTH: usize = 8;
 
+type Forward = fn(&Program) -> Tensor;
+type Rerun = fn(&Tensor) -> Tensor;
+
 /// Each layer saves three activations of 1 MiB: its input, a result and dropout's mask.
 struct Program {
     weight: Tensor,
@@ -110,8 +113,7 @@ fn checkpoints_nest() {
 fn a_swap_moves_each_save_and_around_checkpoints_only_their_inputs() {
     let program = Program::new();
     let expected = program.outcome(&program.plain());
-    let forwards: [(fn(&Program) -> Tensor, u64); 2] =
-        [(Program::plain, 24), (Program::checkpointed, 8)];
+    let forwards: [(Forward, u64); 2] = [(Program::plain, 24), (Program::checkpointed, 8)];
     for (forward, mib) in forwards {
         let before = swapped_bytes();
         let loss = swap(|| forward(&program)).unwrap();
@@ -156,7 +158,7 @@ fn a_change_in_place_is_still_an_error() {
 #[test]
 fn a_rerun_that_differs_or_panics_fails_backward_and_nothing_else() {
     let program = Program::new();
-    let reruns: [(fn(&Tensor) -> Tensor, &str); 3] = [
+    let reruns: [(Rerun, &str); 3] = [
         (|input| input.sin().sin(), "saved 1 tensors, and then 2"),
         (|input| input.get(0).sin(), "[128, 128]"),
         (|_| panic!("on purpose"), "panicked in its rerun"),

@@ -12,14 +12,16 @@ use super::Allowance;
 use super::space::Space;
 use crate::{DeviceId, Error, active};
 
+/// A process and a device: a forked child has its parent's spaces, and none of their threads.
+type Place = (u32, DeviceId);
+
 /// Swaps through the active session's pager, or else through a space of its own on each device.
 ///
 /// Its files, threads and memory go when the last handle and the last swapped tensor have gone.
 pub struct Swapper {
     shim: Shim,
     allowance: Option<Arc<Allowance>>,
-    /// By process too: a forked child has its parent's spaces, and none of their threads.
-    spaces: Mutex<Vec<((u32, DeviceId), Arc<Space>)>>,
+    spaces: Mutex<Vec<(Place, Arc<Space>)>>,
     queue: SwapQueue,
 }
 
