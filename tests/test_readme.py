@@ -16,6 +16,13 @@ def test_the_readme_trains_within_its_budget():
     assert all(int(peak) <= 96 < int(plain) for peak, plain in peaks)
 
 
+def test_the_manual_samples_swap_and_share_a_rerun():
+    page = (ROOT / "docs/manual-api.md").read_text()
+    source = "".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL))
+    output = run_python(f"{source}print(len(handles), x.grad.any().item())").stdout
+    assert output.splitlines() == ["6 MiB swapped", "4 True"]
+
+
 def test_the_sample_planner_offloads():
     names = {}
     exec(python_sample("docs/sessions.md"), names)
