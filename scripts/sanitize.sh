@@ -8,7 +8,8 @@ set -eu
 cd "$(dirname "$0")/.."
 
 shim() {
-    [ $# -gt 0 ] || set -- tests/test_session.py tests/test_autograd.py
+    [ $# -gt 0 ] || set -- tests/test_session.py tests/test_autograd.py tests/test_functions.py \
+        tests/test_rerun_writes.py tests/test_rerun_checks.py tests/manual/test_swap.py
     python=target/venv/bin/python
     # The cache's key leaves the compiler out, so this shim needs a folder of its own.
     export EBBTIDE_CACHE_DIR="$PWD/target/sanitized-shim"

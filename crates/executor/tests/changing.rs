@@ -212,8 +212,10 @@ fn a_plan_is_made_again_when_ops_or_the_link_slow_down_and_only_then() {
     run(10);
     assert_eq!(spy.0.lock().len(), plans);
 
+    let predicted = rig.engine.stats().predicted_seconds;
     rig.tier.op_slowdown.store(2, Relaxed);
-    run(2);
+    run(3);
+    assert!(rig.engine.stats().predicted_seconds > 1.5 * predicted);
     assert!(latest().0 > 2.0 * seconds);
     rig.tier.link_slowdown.store(1, Relaxed);
     run(16);

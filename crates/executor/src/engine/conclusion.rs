@@ -72,6 +72,7 @@ impl Engine {
         measured: &mut Measurements,
     ) -> Result<(), ExecutorError> {
         let Fit { kind, scale, .. } = &fit;
+        let predicted_seconds = fit.seconds * kind.pace();
         if running.watch == Watch::Saves {
             // Unwatched gradients were counted, so take off as much as the trace accounts for.
             for peak in [&mut measured.peak, &mut measured.unmanaged_peak] {
@@ -102,7 +103,7 @@ impl Engine {
         let mut state = self.state.lock();
         state.stats.replans += u64::from(has_changed);
         state.stats.floor_bytes = floor.0;
-        state.stats.predicted_seconds = fit.seconds;
+        state.stats.predicted_seconds = predicted_seconds;
         state.repertoire.note_replay(kind, next, fits);
         drop(state);
         self.review(kind, floor, measured)

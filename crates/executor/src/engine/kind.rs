@@ -40,6 +40,8 @@ pub(super) struct Kind {
     plans: Mutex<FxHashMap<Scale, Timed>>,
     /// The plan that was followed before this kind was corrected, if it reruns ops.
     proven: Option<Arc<Plan>>,
+    /// Op times as last measured, over the trace's. A small drift is not worth a new plan.
+    pace: Mutex<f64>,
 }
 
 /// A plan, and how long a step that follows it should take.
@@ -100,7 +102,12 @@ impl Kind {
             link: link.unwrap_or(UNMEASURED_LINK),
             plans: Mutex::default(),
             proven: None,
+            pace: Mutex::new(1.0),
         }
+    }
+
+    pub(super) fn pace(&self) -> f64 {
+        *self.pace.lock()
     }
 
     pub(super) fn floor(&self) -> Bytes {
@@ -203,6 +210,7 @@ impl Kind {
             guide: Arc::clone(&self.guide),
             plans: Mutex::default(),
             proven: None,
+            pace: Mutex::new(self.pace()),
             ..*self
         }
     }
@@ -232,8 +240,11 @@ impl Kind {
         };
         let sizes_differ =
             |old, new: Bytes| differ(scale.apply(old).0 as f64, new.0 as f64, MEMORY_TOLERANCE);
+        let seconds = self.trace.unmanaged_seconds() * scale.factor();
+        if let Some(new) = afresh.as_ref().filter(|_| seconds > 0.0) {
+            *self.pace.lock() = new.trace.unmanaged_seconds() / seconds;
+        }
         let is_outdated_by = |new: &Self| {
-            let seconds = self.trace.unmanaged_seconds() * scale.factor();
             differ(seconds, new.trace.unmanaged_seconds(), TIME_TOLERANCE)
                 || differ(self.link, new.link, TIME_TOLERANCE)
                 || sizes_differ(self.peak, new.peak)
