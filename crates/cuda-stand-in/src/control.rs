@@ -25,7 +25,7 @@ static BACKSTAGE: LazyLock<Backstage> = LazyLock::new(|| {
     }
 });
 
-/// The use of a fresh stand-in GPU. Streams are handles, and zero is the default stream.
+/// The use of a fresh stand-in GPU. Streams are handles, and zero is the first device's default one.
 ///
 /// Drop it after the code under test: it panics then if that code broke a rule of the driver.
 pub struct StandIn {
@@ -48,7 +48,7 @@ impl StandIn {
 
     /// Breaks the driver: streams of the first engine no longer wait for those of the second.
     pub fn ignore_waits(&self, waiter: Engine, awaited: Engine) {
-        gpu().streams.ignored_waits = Some((waiter, awaited));
+        gpu().ignored_waits = Some((waiter, awaited));
     }
 
     /// From now on a call does nothing and fails if `fails` says so, given its name.
@@ -137,5 +137,7 @@ fn launch(stream: usize, work: Work) {
 }
 
 fn gpu() -> MutexGuard<'static, Gpu> {
-    lock(BACKSTAGE.gpu)
+    let mut gpu = lock(BACKSTAGE.gpu);
+    gpu.device = 0;
+    gpu
 }

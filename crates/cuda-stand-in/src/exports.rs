@@ -7,24 +7,35 @@ use std::mem::MaybeUninit;
 use std::process;
 use std::sync::{Mutex, OnceLock};
 
-use crate::gpu::{Error, GPU, Gpu, Status, lock};
+use crate::gpu::{DEVICES, Error, GPU, Gpu, Status, lock};
 use crate::memory::{Place, Space, Work};
 
-const PRIMARY_CONTEXT: usize = 0xC0DA;
+/// Each further device's follows it.
+const FIRST_CONTEXT: usize = 0xC0DA;
 const STREAM_NON_BLOCKING: u32 = 1;
 const EVENT_DISABLE_TIMING: u32 = 2;
 
 type Out<'a, T> = &'a mut MaybeUninit<T>;
 
 thread_local! {
-    static CONTEXT_DEPTH: Cell<usize> = const { Cell::new(0) };
+    /// The devices whose contexts are pushed, and how many there are. It has no destructor,
+    /// because calls still come while a thread is ending.
+    static CONTEXTS: Cell<([usize; 8], usize)> = const { Cell::new(([0; 8], 0)) };
+}
+
+fn current_device() -> Option<usize> {
+    let (devices, depth) = CONTEXTS.get();
+    devices[..depth].last().copied()
+}
+
+pub(crate) fn is_forked() -> bool {
+    static FIRST_CALLER: OnceLock<u32> = OnceLock::new();
+    *FIRST_CALLER.get_or_init(process::id) != process::id()
 }
 
 /// Logs a call, fails it if a test asked for that, and otherwise runs it.
 fn dispatch(call: &'static str, body: impl FnOnce(&mut Gpu) -> Status) -> i32 {
-    static FIRST_CALLER: OnceLock<u32> = OnceLock::new();
-    let is_forked = *FIRST_CALLER.get_or_init(process::id) != process::id();
-    assert!(!is_forked, "{call} was called in a forked child");
+    assert!(!is_forked(), "{call} was called in a forked child");
 
     let gpu = &mut *lock(&GPU);
     gpu.calls.push(call);
@@ -54,8 +65,9 @@ macro_rules! export {
         #[unsafe(no_mangle)]
         unsafe extern "C" fn $name($($argument: $type),*) -> i32 {
             dispatch(stringify!($name), |$gpu| {
-                let has_context = CONTEXT_DEPTH.get() > 0 && $gpu.context_references > 0;
-                require(has_context || !$needs_context, Error::InvalidContext)?;
+                let device = current_device().filter(|&it| $gpu.context_references[it] > 0);
+                require(device.is_some() || !$needs_context, Error::InvalidContext)?;
+                $gpu.device = device.unwrap_or(0);
                 $body
             })
         }
@@ -69,21 +81,23 @@ export! {
         require(flags == 0, Error::InvalidValue)
     }
     fn cuDeviceGet(device: Out<i32>, ordinal: i32) {
-        require(ordinal == 0, Error::InvalidDevice)?;
+        require((0..DEVICES as i32).contains(&ordinal), Error::InvalidDevice)?;
         give(device, ordinal)
     }
-    fn cuDevicePrimaryCtxRetain(context: Out<usize>, _device: i32) {
-        gpu.context_references += 1;
-        give(context, PRIMARY_CONTEXT)
+    fn cuDevicePrimaryCtxRetain(context: Out<usize>, device: i32) {
+        gpu.context_references[device as usize] += 1;
+        give(context, FIRST_CONTEXT + device as usize)
     }
-    fn cuDevicePrimaryCtxRelease_v2(_device: i32) {
-        require(gpu.context_references > 0, Error::InvalidContext)?;
-        gpu.context_references -= 1;
+    fn cuDevicePrimaryCtxRelease_v2(device: i32) {
+        let references = &mut gpu.context_references[device as usize];
+        *references = references.checked_sub(1).ok_or(Error::InvalidContext)?;
         Ok(())
     }
     fn cuCtxPushCurrent_v2(context: usize) {
-        require(context == PRIMARY_CONTEXT, Error::InvalidContext)?;
-        CONTEXT_DEPTH.set(CONTEXT_DEPTH.get() + 1);
+        let (mut devices, depth) = CONTEXTS.get();
+        devices[depth] = context.wrapping_sub(FIRST_CONTEXT);
+        require(devices[depth] < DEVICES, Error::InvalidContext)?;
+        CONTEXTS.set((devices, depth + 1));
         Ok(())
     }
 }
@@ -92,8 +106,9 @@ export! {
     needs_context: true, |gpu|
 
     fn cuCtxPopCurrent_v2(context: Out<usize>) {
-        CONTEXT_DEPTH.set(CONTEXT_DEPTH.get() - 1);
-        give(context, PRIMARY_CONTEXT)
+        let (devices, depth) = CONTEXTS.get();
+        CONTEXTS.set((devices, depth - 1));
+        give(context, FIRST_CONTEXT + gpu.device)
     }
 
     fn cuStreamCreate(stream: Out<usize>, flags: u32) {
@@ -108,6 +123,7 @@ export! {
         give(status, u32::from(*gpu.capturing(stream)?))
     }
     fn cuStreamSynchronize(stream: usize) {
+        gpu.refuse_during_capture()?;
         gpu.synchronize_stream(stream)
     }
     fn cuStreamWaitEvent(stream: usize, event: usize, _flags: u32) {
@@ -124,9 +140,11 @@ export! {
         gpu.record(event, stream)
     }
     fn cuEventQuery(event: usize) {
+        gpu.refuse_during_capture()?;
         gpu.query(event)
     }
     fn cuEventSynchronize(event: usize) {
+        gpu.refuse_during_capture()?;
         gpu.synchronize_event(event)
     }
     fn cuEventElapsedTime(milliseconds: Out<f32>, start: usize, end: usize) {
@@ -135,6 +153,7 @@ export! {
     }
 
     fn cuMemHostRegister_v2(address: usize, len: usize, _flags: u32) {
+        gpu.refuse_during_capture()?;
         // SAFETY: the driver's contract has the caller keep the range mapped while registered.
         unsafe { gpu.streams.memory.pin(address, len) };
         Ok(())
@@ -143,6 +162,7 @@ export! {
         gpu.release_host_memory(address)
     }
     fn cuMemHostAlloc(address: Out<usize>, len: usize, _flags: u32) {
+        gpu.refuse_during_capture()?;
         give(address, gpu.streams.memory.allocate(Space::Pinned, len))
     }
     fn cuMemFreeHost(address: usize) {
@@ -168,6 +188,6 @@ pub(crate) struct Backstage {
 fn ebbtide_stand_in_backstage() -> Backstage {
     Backstage {
         gpu: &GPU,
-        context_depth: || CONTEXT_DEPTH.get(),
+        context_depth: || CONTEXTS.get().1,
     }
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 
 use crate::memory::Work;
-use crate::streams::{Command, Mark, Schedule, Streams};
+use crate::streams::{Command, Engine, Mark, Schedule, Streams};
 
 /// The driver's error codes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -14,6 +14,7 @@ pub(crate) enum Error {
     InvalidContext = 201,
     InvalidHandle = 400,
     NotReady = 600,
+    Capturing = 900,
     Unknown = 999,
 }
 
@@ -23,15 +24,29 @@ pub(crate) type Saboteur = Box<dyn FnMut(&str) -> bool + Send>;
 /// How many queries in a row, with no work issued between them, mean that the host is spinning.
 const PATIENCE: u32 = 100;
 
-/// Handles below this one are the default stream's other names in the real driver.
+pub(crate) const DEVICES: usize = 2;
+
+/// Below this, a handle is the index of a device, and names its default stream.
 const FIRST_HANDLE: usize = 16;
 
 struct StreamState {
     index: usize,
+    device: usize,
     is_capturing: bool,
 }
 
+impl StreamState {
+    fn new(streams: &mut Streams, device: usize) -> Self {
+        Self {
+            index: streams.create(),
+            device,
+            is_capturing: false,
+        }
+    }
+}
+
 struct EventState {
+    device: usize,
     is_timed: bool,
     latest: Option<Mark>,
 }
@@ -42,7 +57,11 @@ pub(crate) struct Gpu {
     events: BTreeMap<usize, EventState>,
     next_handle: usize,
     idle_queries: u32,
-    pub(crate) context_references: usize,
+    /// The device that the present call is for.
+    pub(crate) device: usize,
+    pub(crate) context_references: [usize; DEVICES],
+    /// The waiting engine, and the engine that waits issued from now on do not wait for.
+    pub(crate) ignored_waits: Option<(Engine, Engine)>,
     pub(crate) calls: Vec<&'static str>,
     pub(crate) saboteur: Option<Saboteur>,
     /// Calls that broke a rule, kept because destructors discard their errors.
@@ -60,17 +79,18 @@ pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 
 impl Gpu {
     pub(crate) fn new(schedule: Schedule) -> Self {
-        let default_stream = StreamState {
-            index: 0,
-            is_capturing: false,
-        };
+        let mut streams = Streams::new(schedule);
+        let default_streams =
+            (0..DEVICES).map(|device| (device, StreamState::new(&mut streams, device)));
         Self {
-            streams: Streams::new(schedule),
-            stream_handles: BTreeMap::from([(0, default_stream)]),
+            stream_handles: default_streams.collect(),
+            streams,
             events: BTreeMap::new(),
             next_handle: FIRST_HANDLE,
             idle_queries: 0,
-            context_references: 0,
+            device: 0,
+            context_references: [0; DEVICES],
+            ignored_waits: None,
             calls: Vec::new(),
             saboteur: None,
             misuse: Vec::new(),
@@ -79,15 +99,13 @@ impl Gpu {
 
     /// The streams, events and context references that have not been given back.
     pub(crate) fn live_objects(&self) -> usize {
-        self.stream_handles.len() - 1 + self.events.len() + self.context_references
+        let contexts: usize = self.context_references.iter().sum();
+        self.stream_handles.len() - DEVICES + self.events.len() + contexts
     }
 
     pub(crate) fn create_stream(&mut self) -> usize {
         let handle = self.new_handle();
-        let state = StreamState {
-            index: self.streams.create(),
-            is_capturing: false,
-        };
+        let state = StreamState::new(&mut self.streams, self.device);
         self.stream_handles.insert(handle, state);
         handle
     }
@@ -102,34 +120,55 @@ impl Gpu {
         Ok(&mut self.stream(stream)?.is_capturing)
     }
 
+    /// While any stream captures, the driver refuses calls that could synchronise with it.
+    pub(crate) fn refuse_during_capture(&self) -> Status {
+        let is_capturing = self
+            .stream_handles
+            .values()
+            .any(|stream| stream.is_capturing);
+        (!is_capturing).then_some(()).ok_or(Error::Capturing)
+    }
+
     pub(crate) fn launch(&mut self, stream: usize, work: Work) -> Status {
         if !self.streams.memory.allows(work) {
             return Err(Error::InvalidValue);
         }
-        let stream = self.stream(stream)?.index;
+        let stream = self.running_stream(stream)?;
         self.idle_queries = 0;
         self.streams.issue(stream, Command::Run(work));
         Ok(())
     }
 
     pub(crate) fn wait_event(&mut self, stream: usize, event: usize) -> Status {
-        let stream = self.stream(stream)?.index;
-        if let Some(mark) = self.event(event)?.latest {
-            self.streams.issue(stream, Command::WaitFor(mark));
-        }
+        let latest = self.event(event)?.latest;
+        latest.map_or(Ok(()), |mark| self.wait_for(stream, mark))
+    }
+
+    pub(crate) fn wait_for(&mut self, stream: usize, mark: Mark) -> Status {
+        let stream = self.running_stream(stream)?;
+        (self.streams).issue(stream, Command::WaitFor(mark, self.ignored_waits));
         Ok(())
     }
 
+    pub(crate) fn mark(&mut self, stream: usize) -> Status<Mark> {
+        let stream = self.running_stream(stream)?;
+        Ok(self.streams.mark(stream))
+    }
+
     pub(crate) fn synchronize_stream(&mut self, stream: usize) -> Status {
-        let stream = self.stream(stream)?.index;
+        let stream = self.running_stream(stream)?;
         self.streams.drain(stream);
         Ok(())
     }
 
     pub(crate) fn create_event(&mut self, is_timed: bool) -> usize {
         let handle = self.new_handle();
-        let latest = None;
-        self.events.insert(handle, EventState { is_timed, latest });
+        let state = EventState {
+            device: self.device,
+            is_timed,
+            latest: None,
+        };
+        self.events.insert(handle, state);
         handle
     }
 
@@ -139,8 +178,10 @@ impl Gpu {
     }
 
     pub(crate) fn record(&mut self, event: usize, stream: usize) -> Status {
-        let stream = self.stream(stream)?.index;
-        self.event(event)?.latest = Some(self.streams.mark(stream));
+        if self.stream(stream)?.device != self.event(event)?.device {
+            return Err(Error::InvalidHandle);
+        }
+        self.event(event)?.latest = Some(self.mark(stream)?);
         Ok(())
     }
 
@@ -181,7 +222,16 @@ impl Gpu {
     }
 
     fn stream(&mut self, handle: usize) -> Status<&mut StreamState> {
+        let handle = if handle == 0 { self.device } else { handle };
         (self.stream_handles.get_mut(&handle)).ok_or(Error::InvalidHandle)
+    }
+
+    /// Graphs are not modelled, so nothing may be added to one.
+    fn running_stream(&mut self, handle: usize) -> Status<usize> {
+        let stream = self.stream(handle)?;
+        (!stream.is_capturing)
+            .then_some(stream.index)
+            .ok_or(Error::Capturing)
     }
 
     fn event(&mut self, handle: usize) -> Status<&mut EventState> {

@@ -2,15 +2,18 @@
 //!
 //! The crate is built twice. The shared library exports the driver's functions, and the code
 //! under test finds it as it would find a real driver. The Rust library gives tests [`StandIn`],
-//! which loads the shared one and steers it.
+//! which loads the shared one and steers it. For `gpu/stand_in`, the shared library also has C
+//! functions on which a framework builds its device, and others that steer it from Python.
 //!
 //! Work is queued per stream, and runs on whichever thread is calling the driver, when the
 //! [`Schedule`] says so. A run is therefore repeatable, and a race shows as wrong bytes.
 
 mod control;
 mod exports;
+mod framework;
 mod gpu;
 mod memory;
+mod steering;
 mod streams;
 
 pub use control::{Compute, StandIn};

@@ -19,6 +19,15 @@ pub(crate) struct Place(pub(crate) Space, pub(crate) usize);
 pub(crate) enum Work {
     Fill { to: Place, len: usize, byte: u8 },
     Copy { from: Place, to: Place, len: usize },
+    Kernel(Kernel),
+}
+
+/// A framework's function, to be called once. It must not call the driver.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Kernel {
+    pub(crate) run: extern "C" fn(usize),
+    pub(crate) argument: usize,
+    pub(crate) seconds: f64,
 }
 
 struct Region {
@@ -62,6 +71,7 @@ impl Memory {
         match work {
             Work::Fill { to, len, .. } => self.holds(to, len),
             Work::Copy { from, to, len } => self.holds(from, len) && self.holds(to, len),
+            Work::Kernel(_) => true,
         }
     }
 
@@ -75,6 +85,7 @@ impl Memory {
             match work {
                 Work::Fill { to, len, byte } => ptr::write_bytes(to.1 as *mut u8, byte, len),
                 Work::Copy { from, to, len } => ptr::copy(from.1 as *const u8, to.1 as _, len),
+                Work::Kernel(kernel) => (kernel.run)(kernel.argument),
             }
         }
         Ok(())

@@ -1,10 +1,10 @@
 //! Queued work, and the order in which it runs.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 
 use fastrand::Rng;
 
-use crate::memory::{Memory, Place, Space, Work};
+use crate::memory::{Memory, Space, Work};
 
 /// The part of a GPU that runs a piece of work. A stream counts as the engine that it last used.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -31,13 +31,11 @@ impl Engine {
         }
     }
 
-    fn and_size_of(work: Work) -> (Self, usize) {
+    fn of(work: Work) -> Self {
         match work {
-            Work::Copy { from, len, .. } if from.0 == Space::Pinned => (Self::ToDevice, len),
-            Work::Copy { to, len, .. } | Work::Fill { to, len, .. } => match to {
-                Place(Space::Pinned, _) => (Self::ToHost, len),
-                Place(Space::Device, _) => (Self::Compute, len),
-            },
+            Work::Copy { from, .. } if from.0 == Space::Pinned => Self::ToDevice,
+            Work::Copy { to, .. } if to.0 == Space::Pinned => Self::ToHost,
+            _ => Self::Compute,
         }
     }
 }
@@ -62,10 +60,18 @@ impl Schedule {
             .chain(Engine::ALL.map(Self::Early))
             .chain((0..seeds).map(Self::Seeded))
     }
+
+    fn rng(self) -> Rng {
+        Rng::with_seed(match self {
+            Self::Seeded(seed) => seed,
+            _ => 0,
+        })
+    }
 }
 
 /// A point in a stream: one recording of an event.
 #[derive(Clone, Copy)]
+#[repr(transparent)]
 pub(crate) struct Mark(usize);
 
 struct MarkState {
@@ -77,7 +83,8 @@ struct MarkState {
 pub(crate) enum Command {
     Run(Work),
     Reach(Mark),
-    WaitFor(Mark),
+    /// It does not hold if the two streams turn out to be this waiter and this awaited engine.
+    WaitFor(Mark, Option<(Engine, Engine)>),
 }
 
 #[derive(Default)]
@@ -85,55 +92,61 @@ struct Stream {
     queue: VecDeque<Command>,
     engine: Engine,
     seconds: f64,
-    /// Under a seeded schedule, the chance of running one more command.
-    pace: f64,
+    /// Under a seeded schedule, the chance of running one more command. It is drawn at first use.
+    pace: Option<f64>,
 }
 
-/// All streams, by index. The first is the default stream.
+/// All streams, by index.
 pub(crate) struct Streams {
     schedule: Schedule,
     rng: Rng,
     streams: Vec<Stream>,
+    /// Those that have work queued.
+    busy: BTreeSet<usize>,
     marks: Vec<MarkState>,
     pub(crate) memory: Memory,
-    /// The waiting engine, and the engine that it does not wait for.
-    pub(crate) ignored_waits: Option<(Engine, Engine)>,
+    /// How many times longer copies take than [`Engine::bytes_per_second`] says.
+    pub(crate) link_slowdown: f64,
     /// Work whose memory was released before it ran.
     pub(crate) stray_work: Vec<Work>,
 }
 
 impl Streams {
     pub(crate) fn new(schedule: Schedule) -> Self {
-        let mut streams = Self {
+        Self {
             schedule,
-            rng: Rng::with_seed(match schedule {
-                Schedule::Seeded(seed) => seed,
-                _ => 0,
-            }),
+            rng: schedule.rng(),
             streams: Vec::new(),
+            busy: BTreeSet::new(),
             marks: Vec::new(),
             memory: Memory::default(),
-            ignored_waits: None,
+            link_slowdown: 1.0,
             stray_work: Vec::new(),
-        };
-        streams.create();
-        streams
+        }
+    }
+
+    /// Finishes all work, and goes on under another schedule.
+    pub(crate) fn reschedule(&mut self, schedule: Schedule) {
+        self.drain_all();
+        self.schedule = schedule;
+        for stream in &mut self.streams {
+            stream.seconds = 0.0;
+            stream.pace = None;
+        }
+        self.rng = schedule.rng();
     }
 
     pub(crate) fn create(&mut self) -> usize {
-        self.streams.push(Stream {
-            // Cubed, so that one stream often lags far behind the others.
-            pace: 0.9 * self.rng.f64().powi(3),
-            ..Stream::default()
-        });
+        self.streams.push(Stream::default());
         self.streams.len() - 1
     }
 
     pub(crate) fn issue(&mut self, stream: usize, command: Command) {
         if let Command::Run(work) = command {
-            self.streams[stream].engine = Engine::and_size_of(work).0;
+            self.streams[stream].engine = Engine::of(work);
         }
         self.streams[stream].queue.push_back(command);
+        self.busy.insert(stream);
         self.run_ahead();
     }
 
@@ -170,7 +183,7 @@ impl Streams {
     }
 
     pub(crate) fn drain_all(&mut self) {
-        let mut order: Vec<_> = (0..self.streams.len()).collect();
+        let mut order: Vec<_> = self.busy.iter().copied().collect();
         self.rng.shuffle(&mut order);
         order.sort_by_key(|&stream| self.schedule != Schedule::Early(self.streams[stream].engine));
         order.into_iter().for_each(|stream| self.drain(stream));
@@ -178,24 +191,32 @@ impl Streams {
 
     /// Runs what the schedule wants to run without being asked.
     fn run_ahead(&mut self) {
-        while let Some(stream) = (0..self.streams.len()).find(|&stream| self.volunteers(stream)) {
-            self.step(stream);
+        let mut first = 0;
+        while let Some(&stream) = self.busy.range(first..).next() {
+            first = stream + 1;
+            if self.volunteers(stream) {
+                self.step(stream);
+                first = 0;
+            }
         }
     }
 
     fn volunteers(&mut self, stream: usize) -> bool {
-        let is_ready = !self.streams[stream].queue.is_empty() && self.blocker(stream).is_none();
-        is_ready
+        self.blocker(stream).is_none()
             && match self.schedule {
                 Schedule::Late => false,
                 Schedule::Early(engine) => self.streams[stream].engine == engine,
-                Schedule::Seeded(_) => self.rng.f64() < self.streams[stream].pace,
+                Schedule::Seeded(_) => {
+                    // Cubed, so that one stream often lags far behind the others.
+                    let draw = || 0.9 * self.rng.f64().powi(3);
+                    *self.streams[stream].pace.get_or_insert_with(draw) > self.rng.f64()
+                }
             }
     }
 
     /// The stream that this one is held up by.
     fn blocker(&self, stream: usize) -> Option<usize> {
-        let Command::WaitFor(mark) = self.streams[stream].queue.front()? else {
+        let Command::WaitFor(mark, ignored) = self.streams[stream].queue.front()? else {
             return None;
         };
         let mark = &self.marks[mark.0];
@@ -203,21 +224,30 @@ impl Streams {
             self.streams[stream].engine,
             self.streams[mark.stream].engine,
         );
-        (mark.reached_at.is_none() && self.ignored_waits != Some(engines)).then_some(mark.stream)
+        (mark.reached_at.is_none() && *ignored != Some(engines)).then_some(mark.stream)
     }
 
     fn step(&mut self, stream: usize) {
         let Stream { queue, seconds, .. } = &mut self.streams[stream];
         match queue.pop_front().expect("only a stream with work steps") {
             Command::Run(work) => {
-                let (engine, len) = Engine::and_size_of(work);
-                *seconds += len as f64 / engine.bytes_per_second();
+                *seconds += match (work, Engine::of(work)) {
+                    (Work::Kernel(kernel), _) => kernel.seconds,
+                    (Work::Copy { len, .. } | Work::Fill { len, .. }, engine) => {
+                        let is_link = engine != Engine::Compute;
+                        let slowdown = if is_link { self.link_slowdown } else { 1.0 };
+                        slowdown * len as f64 / engine.bytes_per_second()
+                    }
+                };
                 self.stray_work.extend(self.memory.run(work).err());
             }
             Command::Reach(mark) => self.marks[mark.0].reached_at = Some(*seconds),
-            Command::WaitFor(mark) => {
+            Command::WaitFor(mark, _) => {
                 *seconds = seconds.max(self.marks[mark.0].reached_at.unwrap_or(0.0));
             }
+        }
+        if queue.is_empty() {
+            self.busy.remove(&stream);
         }
     }
 }

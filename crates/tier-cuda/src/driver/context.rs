@@ -5,15 +5,14 @@ use std::marker::PhantomData;
 use std::sync::Arc;
 use std::{process, ptr};
 
-use cudarc::driver::{result, sys};
+use cudarc::driver::sys;
 
-use super::failed;
-use super::library::Driver;
+use super::library::{Driver, call};
 use crate::CudaError;
 
 /// One reference to a primary context.
 pub(crate) struct Context {
-    pub(super) driver: Driver,
+    driver: Driver,
     device: sys::CUdevice,
     raw: sys::CUcontext,
     process: u32,
@@ -27,12 +26,14 @@ unsafe impl Sync for Context {}
 impl Context {
     pub(crate) fn retain(device_ordinal: usize) -> Result<Arc<Self>, CudaError> {
         let driver = Driver::load()?;
-        result::init().map_err(failed("cuInit"))?;
         let ordinal = c_int::try_from(device_ordinal).unwrap_or(c_int::MAX);
-        let device = result::device::get(ordinal).map_err(failed("cuDeviceGet"))?;
-        // SAFETY: the driver has just named this device.
-        let raw = unsafe { result::primary_ctx::retain(device) }
-            .map_err(failed("cuDevicePrimaryCtxRetain"))?;
+        let (mut device, mut raw) = (0, ptr::null_mut());
+        // SAFETY: the out pointers are valid, and the driver itself names the device.
+        unsafe {
+            call!(driver, cuInit(0))?;
+            call!(driver, cuDeviceGet(&mut device, ordinal))?;
+            call!(driver, cuDevicePrimaryCtxRetain(&mut raw, device))?;
+        }
         Ok(Arc::new(Self {
             driver,
             device,
@@ -54,9 +55,7 @@ impl Context {
             return Err(CudaError::Forked);
         }
         // SAFETY: `self` keeps the context retained.
-        unsafe { sys::cuCtxPushCurrent_v2(self.raw) }
-            .result()
-            .map_err(failed("cuCtxPushCurrent"))?;
+        unsafe { call!(self.driver, cuCtxPushCurrent_v2(self.raw)) }?;
         Ok(Current {
             context: self,
             stays_on_thread: PhantomData,
@@ -68,7 +67,7 @@ impl Drop for Context {
     fn drop(&mut self) {
         if !self.is_inherited() {
             // SAFETY: this undoes `retain`, and every stream, event and slab holds an `Arc<Self>`.
-            let _ = unsafe { result::primary_ctx::release(self.device) };
+            let _ = unsafe { call!(self.driver, cuDevicePrimaryCtxRelease_v2(self.device)) };
         }
     }
 }
@@ -79,9 +78,15 @@ pub(crate) struct Current<'a> {
     stays_on_thread: PhantomData<*const ()>,
 }
 
+impl Current<'_> {
+    pub(super) fn driver(&self) -> &Driver {
+        &self.context.driver
+    }
+}
+
 impl Drop for Current<'_> {
     fn drop(&mut self) {
         // SAFETY: `enter` pushed a context on this thread, and the out pointer is valid.
-        let _ = unsafe { sys::cuCtxPopCurrent_v2(&mut ptr::null_mut()) };
+        let _ = unsafe { call!(self.driver(), cuCtxPopCurrent_v2(&mut ptr::null_mut())) };
     }
 }

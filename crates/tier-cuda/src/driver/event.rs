@@ -1,11 +1,12 @@
 //! A marker in a stream.
 
+use std::ptr;
 use std::sync::Arc;
 
-use cudarc::driver::sys::{CUevent_flags, CUresult};
-use cudarc::driver::{DriverError, result, sys};
+use cudarc::driver::sys::{self, CUevent_flags, CUresult};
 
-use super::{Context, Current, StreamHandle, failed};
+use super::library::call;
+use super::{Context, Current, StreamHandle};
 use crate::CudaError;
 
 /// What an event is for.
@@ -34,47 +35,53 @@ impl Event {
             EventKind::Ordering => CUevent_flags::CU_EVENT_DISABLE_TIMING,
             EventKind::Timing => CUevent_flags::CU_EVENT_DEFAULT,
         };
+        let mut raw = ptr::null_mut();
+        // SAFETY: the out pointer is valid.
+        unsafe { call!(current.driver(), cuEventCreate(&mut raw, flags as u32)) }?;
         Ok(Self {
-            raw: result::event::create(flags).map_err(failed("cuEventCreate"))?,
+            raw,
             context: Arc::clone(current.context),
         })
     }
 
-    pub(crate) fn record(&self, _: &Current, stream: StreamHandle) -> Result<(), CudaError> {
+    pub(crate) fn record(&self, current: &Current, stream: StreamHandle) -> Result<(), CudaError> {
         // SAFETY: `self` owns the event, and a `StreamHandle` names a live stream.
-        unsafe { result::event::record(self.raw, stream.raw()) }.map_err(failed("cuEventRecord"))
+        unsafe { call!(current.driver(), cuEventRecord(self.raw, stream.raw())) }
     }
 
-    pub(crate) fn is_complete(&self, _: &Current) -> Result<bool, CudaError> {
+    pub(crate) fn is_complete(&self, current: &Current) -> Result<bool, CudaError> {
         // SAFETY: `self` owns the event.
-        match unsafe { result::event::query(self.raw) } {
-            Err(DriverError(CUresult::CUDA_ERROR_NOT_READY)) => Ok(false),
-            status => status.map(|()| true).map_err(failed("cuEventQuery")),
+        match unsafe { (current.driver().cuEventQuery)(self.raw) } {
+            CUresult::CUDA_SUCCESS => Ok(true),
+            CUresult::CUDA_ERROR_NOT_READY => Ok(false),
+            code => Err(CudaError::driver("cuEventQuery", code)),
         }
     }
 
-    pub(crate) fn synchronize(&self, _: &Current) -> Result<(), CudaError> {
+    pub(crate) fn synchronize(&self, current: &Current) -> Result<(), CudaError> {
         // SAFETY: `self` owns the event.
-        unsafe { result::event::synchronize(self.raw) }.map_err(failed("cuEventSynchronize"))
+        unsafe { call!(current.driver(), cuEventSynchronize(self.raw)) }
     }
 
     /// The time between two complete timing events.
-    pub(crate) fn seconds_since(&self, _: &Current, start: &Self) -> Result<f64, CudaError> {
-        let elapsed_time = self.context.driver.event_elapsed_time;
-        let mut milliseconds = 0.0;
+    pub(crate) fn seconds_since(&self, current: &Current, start: &Self) -> Result<f64, CudaError> {
+        let (driver, mut milliseconds) = (current.driver(), 0.0);
         // SAFETY: both events are alive, and the out pointer is valid.
-        unsafe { elapsed_time(&mut milliseconds, start.raw, self.raw) }
-            .result()
-            .map_err(failed("cuEventElapsedTime"))?;
+        unsafe {
+            call!(
+                driver,
+                cuEventElapsedTime(&mut milliseconds, start.raw, self.raw)
+            )
+        }?;
         Ok(f64::from(milliseconds) / 1e3)
     }
 }
 
 impl Drop for Event {
     fn drop(&mut self) {
-        if let Ok(_current) = self.context.enter() {
+        if let Ok(current) = self.context.enter() {
             // SAFETY: `self` owns the event. The driver keeps what queued waits still need.
-            let _ = unsafe { result::event::destroy(self.raw) };
+            let _ = unsafe { call!(current.driver(), cuEventDestroy_v2(self.raw)) };
         }
     }
 }

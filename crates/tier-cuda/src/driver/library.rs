@@ -1,71 +1,96 @@
-//! Checks the driver's library up front, because cudarc panics at the first call it cannot find.
+//! Loads the driver's functions.
+//!
+//! cudarc gives their types, but its loader is not used. That panics at a missing function, and it
+//! prefers `libcuda.so`, which can be a toolkit's stub while the framework runs on the real driver.
 
 use std::error::Error;
+use std::ffi::{c_int, c_uint, c_void};
 
-use cudarc::driver::sys::{CUevent, CUresult};
+use cudarc::driver::sys::{
+    self, CUcontext, CUdevice, CUdeviceptr, CUevent, CUresult, CUstream, CUstreamCaptureStatus,
+};
 use libloading::Library;
 
 use crate::CudaError;
 
-/// The names that the driver has on Linux, in the order in which cudarc tries them.
-const NAMES: [&str; 2] = ["libcuda.so", "libcuda.so.1"];
+/// The name under which CUDA's runtime loads the driver.
+const NAME: &str = "libcuda.so.1";
 
-/// Every function that this crate reaches through cudarc.
-const CALLS: [&str; 22] = [
-    "cuInit",
-    "cuDeviceGet",
-    "cuDevicePrimaryCtxRetain",
-    "cuDevicePrimaryCtxRelease_v2",
-    "cuCtxPushCurrent_v2",
-    "cuCtxPopCurrent_v2",
-    "cuStreamCreate",
-    "cuStreamDestroy_v2",
-    "cuStreamIsCapturing",
-    "cuStreamSynchronize",
-    "cuStreamWaitEvent",
-    "cuEventCreate",
-    "cuEventDestroy_v2",
-    "cuEventQuery",
-    "cuEventRecord",
-    "cuEventSynchronize",
-    "cuMemHostRegister_v2",
-    "cuMemHostUnregister",
-    "cuMemHostAlloc",
-    "cuMemFreeHost",
-    "cuMemcpyDtoHAsync_v2",
-    "cuMemcpyHtoDAsync_v2",
-];
+macro_rules! driver {
+    ($($call:ident($($parameter:ty),*) $(like $binding:ident)?;)*) => {
+        /// A loaded driver that has every function this crate calls.
+        #[allow(non_snake_case, reason = "the driver's names")]
+        pub(super) struct Driver {
+            $(pub(super) $call: unsafe extern "C" fn($($parameter),*) -> CUresult,)*
+            _library: Library,
+        }
 
-type EventElapsedTime = unsafe extern "C" fn(*mut f32, CUevent, CUevent) -> CUresult;
-
-/// A loaded driver that has every function this crate calls.
-pub(super) struct Driver {
-    /// cudarc binds only this call's second version, which needs CUDA 12.8.
-    pub(super) event_elapsed_time: EventElapsedTime,
-    _library: Library,
+        impl Driver {
+            fn resolve(library: Library) -> Result<Self, CudaError> {
+                Ok(Self {
+                    $($call: {
+                        let _has_cudarcs_type: unsafe fn($($parameter),*) -> CUresult =
+                            driver!(@binding $($binding)? $call);
+                        let call = stringify!($call);
+                        // SAFETY: the type is checked above, and `Self` keeps the library loaded.
+                        *unsafe { library.get(call) }.map_err(|_| CudaError::OldDriver(call))?
+                    },)*
+                    _library: library,
+                })
+            }
+        }
+    };
+    (@binding $first:ident $($_call:ident)?) => { sys::$first };
 }
+
+driver! {
+    cuInit(c_uint);
+    cuDeviceGet(*mut CUdevice, c_int);
+    cuDevicePrimaryCtxRetain(*mut CUcontext, CUdevice);
+    cuDevicePrimaryCtxRelease_v2(CUdevice);
+    cuCtxPushCurrent_v2(CUcontext);
+    cuCtxPopCurrent_v2(*mut CUcontext);
+    cuStreamCreate(*mut CUstream, c_uint);
+    cuStreamDestroy_v2(CUstream);
+    cuStreamIsCapturing(CUstream, *mut CUstreamCaptureStatus);
+    cuStreamSynchronize(CUstream);
+    cuStreamWaitEvent(CUstream, CUevent, c_uint);
+    cuEventCreate(*mut CUevent, c_uint);
+    cuEventDestroy_v2(CUevent);
+    // The second version needs CUDA 12.8.
+    cuEventElapsedTime(*mut f32, CUevent, CUevent) like cuEventElapsedTime_v2;
+    cuEventQuery(CUevent);
+    cuEventRecord(CUevent, CUstream);
+    cuEventSynchronize(CUevent);
+    cuMemHostRegister_v2(*mut c_void, usize, c_uint);
+    cuMemHostUnregister(*mut c_void);
+    cuMemHostAlloc(*mut *mut c_void, usize, c_uint);
+    cuMemFreeHost(*mut c_void);
+    cuMemcpyDtoHAsync_v2(*mut c_void, CUdeviceptr, usize, CUstream);
+    cuMemcpyHtoDAsync_v2(CUdeviceptr, *const c_void, usize, CUstream);
+}
+
+/// Calls one of a driver's functions, and puts its name on the error.
+macro_rules! call {
+    ($driver:expr, $call:ident($($argument:expr),*)) => {
+        match ($driver.$call)($($argument),*) {
+            cudarc::driver::sys::CUresult::CUDA_SUCCESS => Ok(()),
+            code => Err($crate::CudaError::driver(stringify!($call), code)),
+        }
+    };
+}
+pub(super) use call;
 
 impl Driver {
     pub(super) fn load() -> Result<Self, CudaError> {
-        Self::load_either(NAMES)
+        Self::load_named(NAME)
     }
 
-    fn load_either([first, second]: [&str; 2]) -> Result<Self, CudaError> {
+    fn load_named(name: &str) -> Result<Self, CudaError> {
         // SAFETY: the driver's initialisers may run at any time, on any thread.
-        let library = unsafe { Library::new(first).or_else(|_| Library::new(second)) }
+        let library = unsafe { Library::new(name) }
             .map_err(|error| CudaError::NoDriver(error.source().unwrap_or(&error).to_string()))?;
-        for call in CALLS {
-            // SAFETY: the address is not used.
-            unsafe { library.get::<*const ()>(call) }.map_err(|_| CudaError::OldDriver(call))?;
-        }
-        let call = "cuEventElapsedTime";
-        // SAFETY: the type is the one in cuda.h, and `Self` keeps the library loaded.
-        let event_elapsed_time = *unsafe { library.get::<EventElapsedTime>(call) }
-            .map_err(|_| CudaError::OldDriver(call))?;
-        Ok(Self {
-            event_elapsed_time,
-            _library: library,
-        })
+        Self::resolve(library)
     }
 }
 
@@ -73,20 +98,20 @@ impl Driver {
 mod tests {
     use super::*;
 
-    fn refusal(names: [&str; 2]) -> String {
-        Driver::load_either(names).err().unwrap().to_string()
+    fn refusal(name: &str) -> String {
+        Driver::load_named(name).err().unwrap().to_string()
     }
 
     #[test]
     fn a_missing_driver_is_an_error_with_the_remedy() {
-        let message = refusal(["libabsent.so", "libabsent.so.1"]);
+        let message = refusal("libabsent.so.1");
         assert!(message.contains("libabsent.so.1"), "{message}");
         assert!(message.contains("install NVIDIA's driver"), "{message}");
     }
 
     #[test]
     fn a_missing_function_is_an_error_with_the_remedy() {
-        let message = refusal(["libabsent.so", "libc.so.6"]);
+        let message = refusal("libc.so.6");
         assert!(message.contains("has no cuInit; update it"), "{message}");
     }
 }

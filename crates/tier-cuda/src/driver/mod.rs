@@ -11,16 +11,7 @@ mod library;
 mod pinned;
 mod stream;
 
-use cudarc::driver::DriverError;
-
 pub(crate) use context::{Context, Current};
 pub(crate) use event::{Event, EventKind};
 pub(crate) use pinned::{PinnedRange, PinnedSlab};
 pub(crate) use stream::{CopyStream, StreamHandle};
-
-use crate::CudaError;
-
-/// Puts the call's name on its error.
-fn failed(call: &'static str) -> impl Fn(DriverError) -> CudaError {
-    move |DriverError(code)| CudaError::driver(call, code)
-}

@@ -1,13 +1,14 @@
 //! Page-locked host memory, the only kind that a copy engine reaches without the host's help.
 
 use std::ffi::c_void;
-use std::mem;
 use std::sync::Arc;
+use std::{mem, ptr};
 
-use cudarc::driver::{result, sys};
+use cudarc::driver::sys;
 use memmap2::{Advice, MmapMut, MmapRaw};
 
-use super::{Context, Current, failed};
+use super::library::call;
+use super::{Context, Current};
 use crate::CudaError;
 
 /// One pinned allocation. Only copies read or write it.
@@ -24,9 +25,12 @@ impl PinnedSlab {
         let mapping = map_and_register(current, len);
         let address = match &mapping {
             Some(mapping) => mapping.as_mut_ptr() as usize,
-            // SAFETY: the memory is uninitialised, but no reference to it is ever made.
-            None => unsafe { result::malloc_host(len, sys::CU_MEMHOSTALLOC_PORTABLE) }
-                .map_err(failed("cuMemHostAlloc"))? as usize,
+            None => {
+                let (mut start, flags) = (ptr::null_mut(), sys::CU_MEMHOSTALLOC_PORTABLE);
+                // SAFETY: the memory is uninitialised, but no reference to it is ever made.
+                unsafe { call!(current.driver(), cuMemHostAlloc(&mut start, len, flags)) }?;
+                start as usize
+            }
         };
         Ok(Self {
             context: Arc::clone(current.context),
@@ -47,27 +51,30 @@ impl PinnedSlab {
 }
 
 /// Faults the pages in before the driver sees them, so that its lock is held only to pin them.
-fn map_and_register(_: &Current, len: usize) -> Option<MmapRaw> {
+fn map_and_register(current: &Current, len: usize) -> Option<MmapRaw> {
     let mapping = MmapRaw::from(MmapMut::map_anon(len).ok()?);
     for advice in [Advice::HugePage, Advice::DontFork, Advice::PopulateWrite] {
         // A kernel may lack any of these, and pinning works without them.
         let _ = mapping.advise(advice);
     }
-    let flags = sys::CU_MEMHOSTREGISTER_PORTABLE;
+    let (start, flags) = (
+        mapping.as_mut_ptr().cast(),
+        sys::CU_MEMHOSTREGISTER_PORTABLE,
+    );
     // SAFETY: the range is mapped, and `PinnedSlab` unregisters it before unmapping it.
-    let status = unsafe { sys::cuMemHostRegister_v2(mapping.as_mut_ptr().cast(), len, flags) };
-    status.result().ok().map(|()| mapping)
+    let status = unsafe { call!(current.driver(), cuMemHostRegister_v2(start, len, flags)) };
+    status.ok().map(|()| mapping)
 }
 
 impl Drop for PinnedSlab {
     fn drop(&mut self) {
         let start = self.address as *mut c_void;
-        let unpinned = self.context.enter().is_ok_and(|_current| {
+        let unpinned = self.context.enter().is_ok_and(|current| {
             // SAFETY: this undoes what `new` did, and every running copy holds an `Arc<Self>`.
             let status = unsafe {
                 match self.mapping {
-                    Some(_) => sys::cuMemHostUnregister(start).result(),
-                    None => result::free_host(start),
+                    Some(_) => call!(current.driver(), cuMemHostUnregister(start)),
+                    None => call!(current.driver(), cuMemFreeHost(start)),
                 }
             };
             status.is_ok()

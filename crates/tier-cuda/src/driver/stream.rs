@@ -1,14 +1,14 @@
 //! Streams: the framework's, and the tier's own.
 
 use std::marker::PhantomData;
+use std::ptr;
 use std::sync::Arc;
 
-use cudarc::driver::result::stream::StreamKind;
-use cudarc::driver::sys::{CUevent_wait_flags, CUstreamCaptureStatus};
-use cudarc::driver::{result, sys};
+use cudarc::driver::sys::{self, CUevent_wait_flags, CUstream_flags, CUstreamCaptureStatus};
 use ebbtide_residency::{Direction, RawMemory, Stream};
 
-use super::{Context, Current, Event, PinnedRange, failed};
+use super::library::call;
+use super::{Context, Current, Event, PinnedRange};
 use crate::CudaError;
 
 /// A borrowed, live stream. Zero is the context's default stream.
@@ -29,17 +29,27 @@ impl StreamHandle<'_> {
     }
 
     /// Holds the stream's later work until the event completes. The host does not wait.
-    pub(crate) fn wait_for(self, _: &Current, event: &Event) -> Result<(), CudaError> {
-        let flags = CUevent_wait_flags::CU_EVENT_WAIT_DEFAULT;
+    pub(crate) fn wait_for(self, current: &Current, event: &Event) -> Result<(), CudaError> {
+        let flags = CUevent_wait_flags::CU_EVENT_WAIT_DEFAULT as u32;
         // SAFETY: both handles are alive.
-        unsafe { result::stream::wait_event(self.raw(), event.raw, flags) }
-            .map_err(failed("cuStreamWaitEvent"))
+        unsafe {
+            call!(
+                current.driver(),
+                cuStreamWaitEvent(self.raw(), event.raw, flags)
+            )
+        }
     }
 
-    pub(crate) fn refuse_capture(self, _: &Current) -> Result<(), CudaError> {
-        // SAFETY: the stream is alive.
-        let status = unsafe { result::stream::is_capturing(self.raw()) };
-        match status.map_err(failed("cuStreamIsCapturing"))? {
+    pub(crate) fn refuse_capture(self, current: &Current) -> Result<(), CudaError> {
+        let mut status = CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
+        // SAFETY: the stream is alive, and the out pointer is valid.
+        unsafe {
+            call!(
+                current.driver(),
+                cuStreamIsCapturing(self.raw(), &mut status)
+            )
+        }?;
+        match status {
             CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE => Ok(()),
             _ => Err(CudaError::Capturing),
         }
@@ -54,8 +64,9 @@ pub(crate) struct CopyStream {
 
 impl CopyStream {
     pub(crate) fn new(current: &Current) -> Result<Self, CudaError> {
-        let raw =
-            result::stream::create(StreamKind::NonBlocking).map_err(failed("cuStreamCreate"))?;
+        let (mut raw, flags) = (ptr::null_mut(), CUstream_flags::CU_STREAM_NON_BLOCKING);
+        // SAFETY: the out pointer is valid.
+        unsafe { call!(current.driver(), cuStreamCreate(&mut raw, flags as u32)) }?;
         Ok(Self {
             context: Arc::clone(current.context),
             handle: raw as usize,
@@ -69,7 +80,7 @@ impl CopyStream {
     /// Starts a copy. The caller must hold on to `host` until the copy has ended.
     pub(crate) fn copy(
         &self,
-        _: &Current,
+        current: &Current,
         direction: Direction,
         device: RawMemory,
         host: &PinnedRange,
@@ -82,36 +93,28 @@ impl CopyStream {
             });
         }
         let device = device.address() as sys::CUdeviceptr;
-        let (host, stream) = (host.start(), self.handle().raw());
+        let (driver, host, stream) = (current.driver(), host.start(), self.handle().raw());
         // SAFETY: both ends hold `len` bytes. The maker of the `RawMemory` keeps the device's end
         // allocated until the copy is waited for, and `CopyQueue` holds `host` until it has ended.
-        let (call, status) = unsafe {
+        unsafe {
             match direction {
-                Direction::Save => (
-                    "cuMemcpyDtoHAsync",
-                    sys::cuMemcpyDtoHAsync_v2(host, device, len, stream),
-                ),
-                Direction::Load => (
-                    "cuMemcpyHtoDAsync",
-                    sys::cuMemcpyHtoDAsync_v2(device, host, len, stream),
-                ),
+                Direction::Save => call!(driver, cuMemcpyDtoHAsync_v2(host, device, len, stream)),
+                Direction::Load => call!(driver, cuMemcpyHtoDAsync_v2(device, host, len, stream)),
             }
-        };
-        status.result().map_err(failed(call))
+        }
     }
 
-    pub(crate) fn synchronize(&self, _: &Current) -> Result<(), CudaError> {
+    pub(crate) fn synchronize(&self, current: &Current) -> Result<(), CudaError> {
         // SAFETY: `self` owns the stream.
-        unsafe { result::stream::synchronize(self.handle().raw()) }
-            .map_err(failed("cuStreamSynchronize"))
+        unsafe { call!(current.driver(), cuStreamSynchronize(self.handle().raw())) }
     }
 }
 
 impl Drop for CopyStream {
     fn drop(&mut self) {
-        if let Ok(_current) = self.context.enter() {
+        if let Ok(current) = self.context.enter() {
             // SAFETY: `self` owns the stream, and no handle outlives it.
-            let _ = unsafe { result::stream::destroy(self.handle().raw()) };
+            let _ = unsafe { call!(current.driver(), cuStreamDestroy_v2(self.handle().raw())) };
         }
     }
 }

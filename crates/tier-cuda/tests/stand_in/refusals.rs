@@ -19,7 +19,7 @@ fn assert_refused(outcome: Result<impl Debug, TierError>, expected: &str) {
 #[test]
 fn a_device_that_does_not_exist_is_refused() {
     let _driver = StandIn::install(Schedule::Late);
-    for ordinal in [1, usize::MAX] {
+    for ordinal in [2, usize::MAX] {
         let outcome = CudaTier::new(ordinal).map(drop).map_err(Into::into);
         assert_refused(outcome, "CUDA_VISIBLE_DEVICES");
     }
