@@ -97,12 +97,21 @@ abi::Error free_storage(void* key, int64_t stream) {
   c10::DataPtr memory = storage.set_data_ptr(c10::DataPtr(nullptr, device));
   if (device.is_cpu()) return nullptr;
   return guarded([&] {
-    // This does nothing if the block belongs to `stream`, as nearly all do. If it was allocated
-    // on another, it keeps that stream from reusing it while the save still reads it.
-    auto* allocator = c10::getDeviceAllocator(device.type());
-    allocator->recordStream(memory, c10::Stream(c10::Stream::UNSAFE, device, stream));
+    // If another stream allocated the block, it must not reuse it while the save still reads it.
+    note_use(memory, c10::Stream(c10::Stream::UNSAFE, device, stream));
   });
 }
 
 }  // namespace
+
+// Nearly every block belongs to `stream`, and then this does nothing. But the allocator cannot be
+// asked for a block's stream, and cudaMallocAsync's warns of each such call.
+void note_use(const c10::DataPtr& memory, c10::Stream stream) {
+  struct : c10::WarningHandler {
+    void process(const c10::Warning&) override {}
+  } silence;
+  c10::WarningUtils::WarningHandlerGuard quiet(&silence);
+  c10::getDeviceAllocator(stream.device_type())->recordStream(memory, stream);
+}
+
 }  // namespace ebbtide

@@ -108,6 +108,9 @@ class Detour {
 bool is_skipping();
 uint64_t fork_count();
 
+// device.cpp. Once freed, the block is not reused until the stream's work so far has ended.
+void note_use(const c10::DataPtr& memory, c10::Stream stream);
+
 // operators.cpp. It gives null for a range that is no operator's.
 const Operator* find_operator(const at::RecordFunction& call);
 

@@ -1,7 +1,6 @@
 // What reruns need done to whole storages: keeping them, copying them and summing them.
 #include <ATen/ops/cat.h>
 #include <ATen/ops/stack.h>
-#include <c10/core/CachingDeviceAllocator.h>
 #include <c10/core/Event.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
@@ -126,10 +125,7 @@ c10::Storage Detour::read(abi::Storage expected) const {
   c10::Storage storage(share(expected.key));
   TORCH_CHECK(storage.nbytes() == expected.bytes && (storage.data() || expected.bytes == 0),
               "one of its inputs has been freed or resized");
-  if (auto stream = stream_.current_stream()) {
-    // It does nothing unless the block belongs to another stream, which must not reuse it yet.
-    c10::getDeviceAllocator(device_.type())->recordStream(storage.data_ptr(), *stream);
-  }
+  if (auto stream = stream_.current_stream()) note_use(storage.data_ptr(), *stream);
   return storage;
 }
 

@@ -72,7 +72,8 @@ impl Reruns for TorchReruns {
     }
 
     fn duplicate(&self, storage: StorageRef) -> Result<StorageRef, DeviceError> {
-        let (stream, mut key) = (self.0.stream().unwrap_or_default(), ptr::null_mut());
+        // Reruns read the copy on the original's stream, which may never wait for the writer's.
+        let (stream, mut key) = (self.0.saves.lock().get(storage.key).stream, ptr::null_mut());
         // SAFETY: the storage is pinned, and the shim checks its size.
         unsafe { (self.0.shim.0.duplicate)(storage.into(), stream.id, &mut key) }.check()?;
         let key = StorageKey(key.expose_provenance());
