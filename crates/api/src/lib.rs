@@ -28,6 +28,7 @@
 //! ```
 
 mod active;
+mod capture;
 mod config;
 mod error;
 #[doc(hidden)]

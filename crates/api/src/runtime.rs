@@ -7,10 +7,11 @@ use ebbtide_executor::{Engine, ExecutorError, Verify, Watch};
 use ebbtide_ir::Event;
 use ebbtide_libtorch::{EventSink, Observation, RamLease, Shim, TorchDevice};
 use ebbtide_residency::Tier;
-use ebbtide_tier_cuda::{CudaTier, spare_memory};
+use ebbtide_tier_cuda::{CudaError, CudaTier, spare_memory};
 use ebbtide_tier_disk::{Caveat, DiskTier, SpillFolder};
 use parking_lot::Mutex;
 
+use crate::capture::CaptureGuard;
 use crate::config::Settings;
 use crate::ranks::LocalRanks;
 use crate::{DeviceId, Error};
@@ -20,7 +21,7 @@ pub(crate) struct Runtime {
     pub(crate) engine: Arc<Engine>,
     shim: Shim,
     pub(crate) device: Arc<TorchDevice>,
-    sink: Arc<Sink>,
+    sink: Arc<CaptureGuard<Sink>>,
     ranks: LocalRanks,
     /// A step has had saves that are seen only while ops are watched.
     needs_ops: AtomicBool,
@@ -57,9 +58,13 @@ impl Runtime {
             true => Verify::Sample,
             false => Verify::All,
         });
-        let (tier, caveat, ram): (Arc<dyn Tier>, _, _) = if let DeviceId::Cuda(index) = id {
+        let gpu = match id {
+            DeviceId::Cuda(index) => Some(Arc::new(CudaTier::new(index)?)),
+            _ => None,
+        };
+        let (tier, caveat, ram): (Arc<dyn Tier>, _, _) = if let Some(gpu) = gpu.clone() {
             config.host_cap = ranks.share(config.host_cap, spare_memory);
-            (Arc::new(CudaTier::new(index)?), None, None)
+            (gpu, None, None)
         } else {
             let folder = settings
                 .spill_folder
@@ -83,7 +88,11 @@ impl Runtime {
         let device = Arc::new(unsafe { TorchDevice::new(shim, id, settings.min_storage) }?);
         let engine = Arc::new(Engine::new(device.clone(), tier, config));
         Ok(Self {
-            sink: Arc::new(Sink(Arc::clone(&engine))),
+            sink: Arc::new(CaptureGuard {
+                sink: Sink(Arc::clone(&engine)),
+                device: Arc::clone(&device),
+                gpu,
+            }),
             engine,
             shim,
             device,
@@ -95,6 +104,9 @@ impl Runtime {
     }
 
     pub(crate) fn begin_step(&self) -> Result<RunningStep, Error> {
+        if self.sink.is_capturing() {
+            return Err(CudaError::Capturing.into());
+        }
         let step = self.engine.enter()?;
         let watch_ops = step.watch() == Watch::Ops || self.needs_ops.load(Relaxed);
         let observation = self

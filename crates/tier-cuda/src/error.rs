@@ -40,7 +40,7 @@ pub enum CudaError {
     /// The stream is recording a graph instead of running its work.
     #[error(
         "activations cannot move while a CUDA graph is being captured; capture outside the \
-         offload session"
+         offload session, and without swapping"
     )]
     Capturing,
 
@@ -93,7 +93,12 @@ impl CudaError {
 fn remedy(code: CUresult) -> &'static str {
     match code {
         CUresult::CUDA_ERROR_STUB_LIBRARY => {
-            "libcuda.so is the toolkit's stub, so take its stubs folder off LD_LIBRARY_PATH"
+            "libcuda.so.1 is the toolkit's stub, so take its stubs folder off LD_LIBRARY_PATH"
+        }
+        CUresult::CUDA_ERROR_SYSTEM_DRIVER_MISMATCH
+        | CUresult::CUDA_ERROR_COMPAT_NOT_SUPPORTED_ON_DEVICE => {
+            "libcuda.so.1 does not match the kernel's driver, so reboot after an update, or take \
+             the compat folder off LD_LIBRARY_PATH"
         }
         CUresult::CUDA_ERROR_NO_DEVICE | CUresult::CUDA_ERROR_INVALID_DEVICE => {
             "compare the device's index with nvidia-smi and CUDA_VISIBLE_DEVICES"

@@ -13,6 +13,8 @@ pub(crate) struct EventStopwatch {
     events: Arc<EventPool>,
     /// `None` where a mark could not be made, so that later intervals keep their positions.
     marks: Vec<Option<Recording>>,
+    /// The intervals that have been read. Each costs three calls, and a step asks several times.
+    seconds: Vec<f64>,
 }
 
 impl EventStopwatch {
@@ -21,6 +23,7 @@ impl EventStopwatch {
             context: Arc::clone(context),
             events: Arc::clone(timing_events),
             marks: Vec::new(),
+            seconds: Vec::new(),
         }
     }
 
@@ -46,8 +49,8 @@ impl Stopwatch for EventStopwatch {
             end.synchronize(current).ok()?;
             Some(end.seconds_since(current, start).ok()?.max(0.0))
         };
-        (self.marks.windows(2))
-            .map(|pair| measure(pair).unwrap_or(0.0))
-            .collect()
+        let unread = self.marks.windows(2).skip(self.seconds.len());
+        (self.seconds).extend(unread.map(|pair| measure(pair).unwrap_or(0.0)));
+        self.seconds.clone()
     }
 }

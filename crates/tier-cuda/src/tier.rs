@@ -46,6 +46,15 @@ impl CudaTier {
         })
     }
 
+    /// Whether `stream` is capturing a graph, and so refuses copies.
+    ///
+    /// If the driver cannot say, the next call that needs it reports why.
+    pub fn is_capturing(&self, stream: Stream) -> bool {
+        let ask = || StreamHandle::of(stream)?.refuse_capture(&self.context.enter()?);
+        // The default stream is never captured, and most steps run on it.
+        stream != Stream::Native(0) && matches!(ask(), Err(CudaError::Capturing))
+    }
+
     fn queue(&self, direction: Direction) -> MutexGuard<'_, CopyQueue> {
         match direction {
             Direction::Save => self.saves.lock(),

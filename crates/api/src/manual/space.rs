@@ -14,6 +14,7 @@ use ebbtide_tier_disk::{Caveat, DiskTier, SpillFolder};
 use parking_lot::Mutex;
 
 use super::allowance::{Allowance, ChargedTier};
+use crate::capture::CaptureGuard;
 use crate::ranks::LocalRanks;
 use crate::{DeviceId, Error, active};
 
@@ -45,10 +46,10 @@ impl Space {
         allowance: Option<&Arc<Allowance>>,
     ) -> Result<Self, Error> {
         let ranks = LocalRanks::from_environment()?;
-        let (mut caveat, mut ram) = (None, None);
+        let (mut caveat, mut ram, mut gpu) = (None, None, None);
         let (mut tier, mut cap): (Arc<dyn Tier>, _) = if let DeviceId::Cuda(index) = id {
             let cap = ranks.share(DEFAULT_CAP, spare_memory);
-            (Arc::new(CudaTier::new(index)?), cap)
+            (gpu.insert(Arc::new(CudaTier::new(index)?)).clone(), cap)
         } else {
             let folder = SpillFolder::find_default()?;
             let cap = ranks.share(DEFAULT_CAP, || folder.free_space());
@@ -76,8 +77,13 @@ impl Space {
             }
         };
         let mover = Arc::new(Unbudgeted::new(residency, Box::new(make_room)));
+        let sink = Arc::new(CaptureGuard {
+            sink: Sink(mover.clone()),
+            device: Arc::clone(&device),
+            gpu,
+        });
         Ok(Self {
-            keeper: shim.keeper(device, Arc::new(Sink(mover.clone())))?,
+            keeper: shim.keeper(device, sink)?,
             mover,
             caveat: Mutex::new(caveat),
             has_reported_fault: AtomicBool::new(false),

@@ -1,0 +1,38 @@
+//! Keeps ebbtide out of a CUDA graph that is being captured.
+//!
+//! Captured work does not run, so nothing may move for it, and most calls into the driver would
+//! spoil the capture.
+
+use std::error::Error;
+use std::sync::Arc;
+
+use ebbtide_ir::Event;
+use ebbtide_libtorch::{EventSink, TorchDevice};
+use ebbtide_residency::Device;
+use ebbtide_tier_cuda::{CudaError, CudaTier};
+
+/// Passes events on to a sink, unless the calling thread's stream is capturing.
+pub(crate) struct CaptureGuard<S> {
+    pub(crate) sink: S,
+    pub(crate) device: Arc<TorchDevice>,
+    /// `None` on the CPU.
+    pub(crate) gpu: Option<Arc<CudaTier>>,
+}
+
+impl<S> CaptureGuard<S> {
+    pub(crate) fn is_capturing(&self) -> bool {
+        (self.gpu.as_ref()).is_some_and(|gpu| gpu.is_capturing(self.device.current_stream()))
+    }
+}
+
+impl<S: EventSink> EventSink for CaptureGuard<S> {
+    fn on_event(&self, event: Event<'_>) -> Result<(), Box<dyn Error>> {
+        match event {
+            // A storage dies whatever the stream does.
+            Event::Died(_) => self.sink.on_event(event),
+            _ if !self.is_capturing() => self.sink.on_event(event),
+            Event::Saved(_) | Event::Used(_) => Err(CudaError::Capturing.into()),
+            _ => Ok(()),
+        }
+    }
+}
