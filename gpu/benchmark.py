@@ -1,130 +1,131 @@
-"""Time a Llama-like training step: plain, checkpointed, save_on_cpu and with ebbtide.
+"""Time one model's training step: plain, with each peer, and with ebbtide.
 
-Each variant has a process to itself. Peak is growth over a model whose gradients
-exist, first step included. Seconds is the median step after the untimed ones.
+ebbtide runs at shares of the plain step's activation memory, and at each peer's.
+Activation memory is growth over a model whose gradients exist. Peaks are those of the
+timed steps, and seconds is their median.
+
+It fails if a variant does, or if gradients differ under deterministic kernels. A missed
+target for time or memory is recorded, and is no failure.
 """
 
 import argparse
-import contextlib
 import dataclasses
 import json
 import multiprocessing
 import os
-import statistics
-import time
+import sys
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import torch
-from devices import MIB, open_device
-from llama import Llama, Shape
+from measurement import WORKLOADS, Setting, Variant, measure
+from peers import PEERS
 
-GPU_SHAPE = Shape(width=2048, depth=16, length=2048, batch_size=4, vocabulary=8192)
-CPU_SHAPE = Shape(width=64, depth=8, length=128, batch_size=8, vocabulary=64)
-UNTIMED_STEPS = 3
+Rows = dict[str, dict[str, Any]]
 
-
-@dataclasses.dataclass(frozen=True)
-class Variant:
-    """One way to run the step."""
-
-    name: str
-    budget_mib: int | None = None
+# On an H100: a share of the activation memory, and the most that it may slow the step.
+TIME_TARGETS = {"llama": (0.5, 1.05), "llama-chunked": (0.25, 1.12)}
+MEMORY_TOLERANCE = 1.02
 
 
-def make_scope(variant: Variant, args: argparse.Namespace) -> Any:
-    if variant.name == "save_on_cpu":
-        return torch.autograd.graph.save_on_cpu(pin_memory=args.device != "cpu")
-    if variant.budget_mib is None:
-        return contextlib.nullcontext()
-    from ebbtide import OffloadConfig, OffloadSession
+def verdicts(workload: str, rows: Rows) -> dict[str, bool]:
+    """Judge the targets whose rows have been measured."""
+    rows = {name: row for name, row in rows.items() if "error" not in row}
 
-    config = OffloadConfig(
-        max_resident_activation_mb=variant.budget_mib,
-        planner=args.planner,
-        device=args.device,
+    def is_within(row: dict[str, Any], seconds: float) -> bool:
+        fits = row["activation_mib"] <= MEMORY_TOLERANCE * row["budget_mib"]
+        return fits and row["seconds"] <= seconds
+
+    found = {}
+    if {"plain, exact", "ebbtide, exact"} <= rows.keys():
+        plain, ours = rows["plain, exact"], rows["ebbtide, exact"]
+        has_moved = ours["offloaded_mib"] + ours["recomputed_mib"] > 0
+        is_same = ours["gradient_digest"] == plain["gradient_digest"]
+        found["identical gradients"] = has_moved and is_same
+    share, ratio = TIME_TARGETS.get(workload, (None, None))
+    if ours := rows.get(f"ebbtide {share}"):
+        target = f"{share} of the memory in {ratio} of the time"
+        found[target] = is_within(ours, ratio * rows["plain"]["seconds"])
+    for peer in PEERS:
+        if ours := rows.get(f"ebbtide as {peer}"):
+            found[f"faster than {peer}"] = is_within(ours, rows[peer]["seconds"])
+    return found
+
+
+def variants(rows: Rows, args: argparse.Namespace):
+    """Yield each variant once the rows that its budget needs are there."""
+    yield Variant("plain")
+    if "error" in rows["plain"]:
+        return
+    plain_mib = rows["plain"]["activation_mib"]
+    yield Variant("plain, exact", deterministic=True)
+    yield Variant("ebbtide, exact", plain_mib / 2, deterministic=True)
+    for share in args.shares:
+        yield Variant(f"ebbtide {share}", share * plain_mib)
+    for peer in args.peers:
+        yield Variant(peer)
+        if "error" not in rows[peer]:
+            yield Variant(f"ebbtide as {peer}", rows[peer]["activation_mib"])
+
+
+def describe(row: dict[str, Any], plain: dict[str, Any]) -> str:
+    if "error" in row:
+        return row["error"]
+    return (
+        f"{row['activation_mib']:7.0f} MiB of activations, "
+        f"{row['allocated_mib']:6.0f} allocated, {row['reserved_mib']:6.0f} reserved "
+        f"{row['seconds']:7.3f} s {row['seconds'] / plain['seconds']:5.2f}x"
     )
-    return OffloadSession(config)
-
-
-def measure(variant: Variant, shape: Shape, args: argparse.Namespace) -> dict[str, Any]:
-    device = open_device(args.device)
-    torch.manual_seed(0)
-    with torch.device(device.name):
-        model = Llama(shape, checkpointed=variant.name == "checkpoint")
-    model.to(torch.bfloat16 if device.is_gpu else torch.float32)
-    model(model.batch(0)[:1]).backward()
-    scope = make_scope(variant, args)
-
-    device.reset_peak()
-    seconds = []
-    for step in range(UNTIMED_STEPS + args.steps):
-        batch = model.batch(step)
-        model.zero_grad(set_to_none=False)
-        device.synchronize()
-        started = time.perf_counter()
-        with scope:
-            loss = model(batch)
-            loss.backward()
-        device.synchronize()
-        seconds.append(time.perf_counter() - started)
-
-    row = dataclasses.asdict(variant) | {
-        "device": device.describe(),
-        "peak_mib": round(device.peak_mib(), 1),
-        "seconds": statistics.median(seconds[UNTIMED_STEPS:]),
-        "every_step_seconds": seconds,
-        "loss": loss.item(),
-    }
-    if variant.budget_mib is not None:
-        stats = scope.stats()
-        row |= {
-            "offloaded_mib": round(stats.offloaded_bytes / MIB, 1),
-            "stall_seconds": stats.stall_seconds,
-            "replayed": stats.replayed,
-            "replans": stats.replans,
-        }
-    return row
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("--device", default="cuda", help="cuda, cuda:N, or cpu for a tiny rehearsal")
+    add("workload", choices=WORKLOADS)
+    add("--device", choices=["cuda", "cpu"], default="cuda", help="cpu rehearses")
     add("--out", type=Path, default=os.environ.get("OUT", "."), help="for the JSON")
-    add("--shares", type=float, nargs="*", default=[0.75, 0.5, 0.25], help="budgets")
+    add("--shares", type=float, nargs="*", default=[0.5, 0.25], help="budgets")
+    add("--peers", nargs="*", choices=PEERS, default=list(PEERS), metavar="PEER")
     add("--planner", help="by default, ebbtide's own choice")
-    add("--steps", type=int, default=5, help="timed steps")
-    for field in dataclasses.fields(Shape):
-        add(f"--{field.name.replace('_', '-')}", type=int, help="of the model or batch")
+    add("--steps", type=int, default=7, help="timed steps")
+    # ebbtide times its replays 1, 2 and 4, and tries each new plan's recipes once.
+    add("--untimed-steps", type=int, default=6)
     return parser.parse_args()
 
 
 def main() -> None:
     args = parse_arguments()
-    default = dataclasses.asdict(CPU_SHAPE if args.device == "cpu" else GPU_SHAPE)
-    shape = Shape(**{key: getattr(args, key) or size for key, size in default.items()})
-    rows: list[dict[str, Any]] = []
-    report = {"torch": torch.__version__, "shape": vars(shape), "rows": rows}
+    setting = Setting(
+        args.workload, args.device, args.planner, args.untimed_steps, args.steps
+    )
+    rows: Rows = {}
+    report = dataclasses.asdict(setting) | {
+        "torch": torch.__version__,
+        "shape": dataclasses.asdict(setting.shape),
+        "rows": rows,
+    }
     args.out.mkdir(parents=True, exist_ok=True)
-
-    def run(variant: Variant) -> None:
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            rows.append(row := process.submit(measure, variant, shape, args).result())
-        row["time_ratio"] = row["seconds"] / rows[0]["seconds"]
-        print(
-            f"{variant.name:14} {row['peak_mib']:9.0f} MiB {row['seconds']:8.3f} s "
-            f"{row['time_ratio']:6.2f}x {row.get('offloaded_mib', '-'):>9} MiB moved",
-            flush=True,
-        )
+    # A server imports torch once for all variants, but CUDA may not survive its fork.
+    is_rehearsal = args.device == "cpu"
+    processes = multiprocessing.get_context("forkserver" if is_rehearsal else "spawn")
+    processes.set_forkserver_preload(["torch._dynamo", "torch._inductor.compile_fx"])
+    for variant in variants(rows, args):
+        try:
+            with ProcessPoolExecutor(1, processes) as process:
+                row = process.submit(measure, variant, setting).result()
+        except Exception as error:
+            row = {"error": f"failed: {error!r}"}
+        rows[variant.name] = row
+        print(f"{variant.name:24}{describe(row, rows['plain'])}", flush=True)
         # Written after every row, so that a run that is cut short leaves its results.
-        (args.out / "benchmark.json").write_text(json.dumps(report, indent=2))
+        report["targets"] = targets = verdicts(args.workload, rows)
+        (args.out / f"{args.workload}.json").write_text(json.dumps(report, indent=2))
 
-    for peer in ("plain", "checkpoint", "save_on_cpu"):
-        run(Variant(peer))
-    for share in args.shares:
-        run(Variant(f"ebbtide {share}", max(1, int(share * rows[0]["peak_mib"]))))
+    for target, is_met in targets.items():
+        print(f"{'met' if is_met else 'MISSED'}: {target}")
+    has_failed = any("error" in row for row in rows.values())
+    sys.exit(has_failed or not targets["identical gradients"])
 
 
 if __name__ == "__main__":

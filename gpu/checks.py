@@ -1,24 +1,40 @@
 """Training under a budget on a GPU keeps its bits, moves bytes and holds the budget.
 
-    python checks.py [--device cuda:1] [unittest's options, such as -k stream]
+    python checks.py [unittest's options, such as -k stream]
 
-These use unittest because the GPU machine may have no pytest.
+These use unittest because the GPU machine may have no pytest. The stand-in runs them
+too, but for the last class.
 """
 
-import argparse
+import dataclasses
+import json
 import os
-import sys
+import tempfile
 import unittest
+from pathlib import Path
 
+import streams
 import torch
-from devices import open_device
-from llama import Llama, Shape
+from delays import ENGINES, delay_for, delaying
+from programs import (
+    MODELS,
+    RESIDUAL,
+    ROWS,
+    WIDTH,
+    Meter,
+    Program,
+    assert_followed_its_plan,
+    backpropagate,
+    loss_of,
+    residual,
+)
+from torch.nn.modules.module import register_module_forward_hook
 
-from ebbtide import OffloadConfig, OffloadSession
+from ebbtide import OffloadWarning
 
-GPU_SHAPE = Shape(width=1024, depth=8, length=1024, batch_size=4, vocabulary=2048)
-CPU_SHAPE = Shape(width=64, depth=8, length=128, batch_size=8, vocabulary=64)
-STEPS = 4
+PLANNERS = ("overlap", "recompute", "joint")
+# Its last two steps follow a plan that is neither timed nor tried.
+LONG = dataclasses.replace(RESIDUAL, steps=8)
 
 
 class Interrupted(Exception):
@@ -29,148 +45,170 @@ def interrupt(*_):
     raise Interrupted
 
 
-class UnderABudget(unittest.TestCase):
-    device_name = "cuda"
-
-    @classmethod
-    def setUpClass(cls):
-        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-        torch.use_deterministic_algorithms(True)
-        torch.manual_seed(0)
-        cls.device = open_device(cls.device_name)
-        cls.model = Llama(GPU_SHAPE if cls.device.is_gpu else CPU_SHAPE)
-        cls.model.to(cls.device.name)
-        cls.batches = [cls.model.batch(seed) for seed in range(STEPS)]
-        cls.expected = []
-        for step in range(STEPS):
-            cls.device.reset_peak()
-            cls.plain_step(step)
-            cls.budget_mib = cls.device.peak_mib() / 2
-            cls.expected.append([w.grad.clone() for w in cls.model.parameters()])
-
-    @classmethod
-    def plain_step(cls, step):
-        cls.model.zero_grad(set_to_none=False)
-        cls.model(cls.batches[step]).backward()
-
-    def open_session(self, **options):
-        options = {"device": self.device.name} | options
-        config = OffloadConfig(max_resident_activation_mb=self.budget_mib, **options)
-        session = OffloadSession(config)
+class Check(unittest.TestCase):
+    def open(self, program, **options):
+        session = program.session(**options)
         self.addCleanup(session.close)
         return session
 
-    def assert_gradients(self, step):
-        weights = self.model.named_parameters()
-        differing = [
-            name
-            for (name, weight), plain in zip(weights, self.expected[step], strict=True)
-            if not torch.equal(weight.grad.view(torch.int32), plain.view(torch.int32))
-        ]
-        self.assertEqual(differing, [], f"gradients differ at step {step}")
+    def assert_trains(self, program, session):
+        self.assertTrue(program.keeps_its_bits(session), "the bits differ")
+        assert_followed_its_plan(session)
 
-    def assert_trains(self, session, after_block=None):
-        self.device.reset_peak()
-        for step, batch in enumerate(self.batches):
-            self.model.zero_grad(set_to_none=False)
-            with session:
-                self.model(batch, after_block).backward()
-            self.assert_gradients(step)
-            self.assertGreater(session.stats().offloaded_bytes, 0, f"step {step}")
-            allowed = 1.05 * self.budget_mib + 8
-            self.assertLessEqual(self.device.peak_mib(), allowed, f"MiB, step {step}")
-        self.assertTrue(session.stats().replayed, "the last step followed no plan")
+    def assert_trains_with_each_planner(self, program, **labels):
+        for planner in PLANNERS:
+            with self.subTest(planner=planner, **labels):
+                session = self.open(program, planner=planner)
+                self.assert_trains(program, session)
+                session.close()
 
-    def assert_trains_on_a_side_stream(self, session, after_block=None):
-        with self.device.side_stream():
-            self.plain_step(0)  # cuBLAS keeps a workspace for each stream it has seen.
-            self.assert_trains(session, after_block)
 
-    def assert_survives(self, failing_after_block):
-        session = self.open_session()
-        for _ in ("in warmup", "in replay"):
-            with self.assertRaises(Interrupted), session:
-                self.model(self.batches[0], failing_after_block).backward()
-            self.assert_trains(session)
-
-    def lag(self, _index, x):
-        """Let copies run ahead of compute, and overwrite a freshly freed block."""
-        size = x.shape
-
-        def disturb(_gradient=None):
-            torch.full(size, torch.nan, device=self.device.name)
-            self.device.delay_compute()
-
-        disturb()
-        x.register_hook(disturb)
-
+class Bits(Check):
     def test_plain_training_repeats_itself(self):
         """If this fails, the kernels are to blame for the other failures."""
-        for step in range(STEPS):
-            self.plain_step(step)
-            self.assert_gradients(step)
+        for program in (RESIDUAL, *MODELS.values(), *streams.PROGRAMS.values()):
+            self.assertTrue(program.keeps_its_bits(None))
 
-    def test_greedy(self):
-        self.assert_trains(self.open_session(planner="greedy"))
+    def test_models(self):
+        self.assert_trains(RESIDUAL, self.open(RESIDUAL, planner="greedy"))
+        for name, program in {"residual": RESIDUAL, **MODELS}.items():
+            self.assert_trains_with_each_planner(program, model=name)
 
-    def test_overlap(self):
-        self.assert_trains(self.open_session(planner="overlap"))
+    def test_streams(self):
+        for name, program in streams.PROGRAMS.items():
+            self.assert_trains_with_each_planner(program, streams=name)
 
-    def test_greedy_on_a_side_stream(self):
-        self.assert_trains_on_a_side_stream(self.open_session(planner="greedy"))
-
-    def test_overlap_on_a_side_stream(self):
-        self.assert_trains_on_a_side_stream(self.open_session(planner="overlap"))
-
-    def test_greedy_with_delayed_compute(self):
-        self.assert_trains(self.open_session(planner="greedy"), self.lag)
-
-    def test_overlap_with_delayed_compute(self):
-        self.assert_trains(self.open_session(planner="overlap"), self.lag)
-
-    def test_delayed_compute_on_a_side_stream(self):
-        self.assert_trains_on_a_side_stream(self.open_session(), self.lag)
+    def test_each_engine_delayed(self):
+        for program in (RESIDUAL, streams.PROGRAMS["one after the other"]):
+            for engine in ENGINES:
+                with delaying(engine):
+                    self.assert_trains_with_each_planner(program, delayed=engine)
 
     def test_the_device_is_found_when_not_named(self):
-        self.assert_trains(self.open_session(device=None))
+        self.assert_trains(RESIDUAL, self.open(RESIDUAL, device=None))
 
     def test_emptying_the_cache_mid_step(self):
-        def empty_cache(_index, x):
-            self.device.empty_cache()
-            x.register_hook(lambda _: self.device.empty_cache())
+        def empty_cache(module, _inputs, output):
+            if isinstance(module, torch.nn.GELU):
+                torch.cuda.empty_cache()
+                output.register_hook(lambda _: torch.cuda.empty_cache())
 
-        self.assert_trains(self.open_session(), empty_cache)
+        with register_module_forward_hook(empty_cache):
+            self.assert_trains_with_each_planner(RESIDUAL)
 
-    def test_an_exception_in_forward(self):
-        def fail_late(index, _x):
-            if index == self.model.shape.depth - 2:
-                interrupt()
 
-        self.assert_survives(fail_late)
+class Memory(Check):
+    def test_the_budget_is_kept_however_far_the_host_leads(self):
+        for planner in PLANNERS:
+            session = self.open(LONG, planner=planner)
+            LONG.train(meter := Meter(scope=session), torch.cuda.synchronize)
+            in_step = meter.peaks[-1]
+            delay = delay_for("compute")
+            LONG.train(meter, lambda delay=delay: [delay() for _ in range(50)])
+            budget = session.config.max_resident_activation_mb * 2**20
+            self.assertLessEqual(max(in_step, meter.peaks[-1]), 1.05 * budget, planner)
+            assert_followed_its_plan(session)
 
-    def test_an_exception_in_backward(self):
-        """It leaves prefetches in flight that nothing will use."""
-
-        def fail_midway(index, x):
-            if index == self.model.shape.depth // 2:
-                x.register_hook(interrupt)
-
-        self.assert_survives(fail_midway)
-
-    def test_backward_after_exit(self):
-        session = self.open_session()
-        for step, batch in enumerate(self.batches):
-            self.model.zero_grad(set_to_none=False)
+    def test_a_settled_step_takes_no_new_memory(self):
+        session, model, levels = self.open(RESIDUAL), residual().cuda(), []
+        for _ in range(LONG.steps):
             with session:
-                loss = self.model(batch, self.lag)
-            self.assertGreater(session.stats().offloaded_bytes, 0, f"step {step}")
+                backpropagate(model)
+            stats = torch.cuda.memory_stats()
+            levels.append([stats["num_device_alloc"], stats["num_alloc_retries"]])
+        self.assertEqual(levels[-2], levels[-1])
+        assert_followed_its_plan(session)
+
+
+class Mishaps(Check):
+    def test_exceptions_that_leave_copies_and_prefetches_in_flight(self):
+        session = self.open(RESIDUAL)
+        for _ in ("in warmup", "in replay"):
+            for hook in ("register_forward_hook", "register_full_backward_pre_hook"):
+                model = residual().cuda()
+                getattr(model[3], hook)(interrupt)
+                with self.assertRaises(Interrupted), session:
+                    backpropagate(model)
+            self.assert_trains(RESIDUAL, session)
+
+    def test_a_write_to_a_saved_tensor_is_autograds_error(self):
+        with self.assertRaisesRegex(RuntimeError, "inplace"), self.open(RESIDUAL):
+            saved = torch.ones(ROWS, WIDTH, device="cuda", requires_grad=True).exp()
+            loss = residual().cuda()(saved).sum()
+            saved.detach().zero_()
             loss.backward()
-            self.assert_gradients(step)
+
+    def test_a_full_host_leaves_activations_on_the_device(self):
+        four_activations = 16 * ROWS * WIDTH / 2**20
+        session = self.open(RESIDUAL, max_offload_activation_mb=four_activations)
+        with self.assertWarnsRegex(OffloadWarning, "max_offload_activation_mb"):
+            self.assertTrue(RESIDUAL.keeps_its_bits(session))
+
+    def test_a_worker_that_is_forked_mid_step(self):
+        def step(model):
+            loss = loss_of(model)
+            options = {"num_workers": 1, "multiprocessing_context": "fork"}
+            self.assertEqual(sum(torch.utils.data.DataLoader(range(4), **options)), 6)
+            loss.backward()
+
+        program = Program(step=step)
+        self.assert_trains(program, self.open(program))
+
+
+class OnlyOnAGpu(Check):
+    def test_a_delay_exposes_a_missing_wait(self):
+        """Otherwise the delayed checks prove nothing."""
+        block = torch.zeros(ROWS, WIDTH, device="cuda")
+        pinned = torch.ones(ROWS, WIDTH, pin_memory=True)
+        torch.cuda.synchronize()
+        delay_for("compute")()
+        block.fill_(1)
+        with streams.side():
+            pinned.copy_(block, non_blocking=True)
+        torch.cuda.synchronize()
+        self.assertFalse(pinned.all())
+
+    def test_a_capture_is_refused(self):
+        session, marker = self.open(RESIDUAL), torch.zeros(1, device="cuda")
+        with torch.cuda.graph(torch.cuda.CUDAGraph()):
+            marker.add_(1)
+            with self.assertRaisesRegex(RuntimeError, "being captured"), session:
+                self.fail("the step began")
+        self.assert_trains(RESIDUAL, session)
+
+    def test_pinned_copies_overlap_kernels_and_the_host_never_waits(self):
+        session, model = self.open(RESIDUAL, planner="overlap"), residual().cuda()
+        for _ in range(LONG.steps - 1):
+            with session:
+                backpropagate(model)
+        torch.cuda.synchronize()
+        step = torch.profiler.record_function("step")
+        with torch.profiler.profile() as profile, step, session:
+            backpropagate(model)
+        with tempfile.TemporaryDirectory() as folder:
+            profile.export_chrome_trace(f"{folder}/trace.json")
+            events = json.loads(Path(folder, "trace.json").read_text())["traceEvents"]
+
+        def spans(category, word=""):
+            found = (
+                e for e in events if e.get("cat") == category and word in e["name"]
+            )
+            return [(event["ts"], event["ts"] + event["dur"]) for event in found]
+
+        def overlap(some, others):
+            return any(a < d and c < b for a, b in some for c, d in others)
+
+        for direction in ("Device -> Pinned", "Pinned -> Device"):
+            copies = spans("gpu_memcpy", direction)
+            self.assertTrue(overlap(copies, spans("kernel")), direction)
+        waits = spans("cuda_runtime", "Synchronize") + spans(
+            "cuda_driver", "Synchronize"
+        )
+        (whole_step,) = spans("user_annotation", "step")
+        self.assertFalse(overlap(waits, [whole_step]))
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(add_help=False)
-    parser.add_argument("--device", default="cuda")
-    args, rest = parser.parse_known_args()
-    UnderABudget.device_name = args.device
-    unittest.main(argv=[sys.argv[0], *rest], verbosity=2)
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    torch.use_deterministic_algorithms(True)
+    unittest.main(verbosity=2)

@@ -1,9 +1,6 @@
-"""All that differs between a run on a GPU and its rehearsal on the CPU."""
+"""All that differs between a benchmark on a GPU and its rehearsal on the CPU."""
 
-import contextlib
 import ctypes
-import time
-from collections.abc import Iterator
 from pathlib import Path
 
 import torch
@@ -12,13 +9,9 @@ MIB = 2**20
 
 
 class Cuda:
-    """A GPU. Its memory is what torch's allocator has handed out."""
+    """A GPU. Its memory is what torch's allocator has handed out, and has taken."""
 
-    is_gpu = True
-
-    def __init__(self, name: str) -> None:
-        self.name = name
-        torch.cuda.set_device(torch.device(name).index or 0)
+    dtype = torch.bfloat16
 
     def describe(self) -> str:
         return torch.cuda.get_device_name()
@@ -26,39 +19,28 @@ class Cuda:
     def synchronize(self) -> None:
         torch.cuda.synchronize()
 
-    def reset_peak(self) -> None:
+    def reset_peaks(self) -> None:
+        torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
         self.baseline = torch.cuda.memory_allocated()
 
-    def peak_mib(self) -> float:
-        """Return the most that memory has grown since `reset_peak`."""
-        return (torch.cuda.max_memory_allocated() - self.baseline) / MIB
-
-    @contextlib.contextmanager
-    def side_stream(self) -> Iterator[None]:
-        self.synchronize()
-        with torch.cuda.stream(torch.cuda.Stream()):
-            yield
-        self.synchronize()
-
-    def delay_compute(self) -> None:
-        """Hold the current stream for about 10 ms, while the host and copies go on."""
-        torch.cuda._sleep(20_000_000)
-
-    def empty_cache(self) -> None:
-        torch.cuda.empty_cache()
+    def peaks(self) -> dict[str, float]:
+        allocated = torch.cuda.max_memory_allocated()
+        return {
+            "activation_mib": (allocated - self.baseline) / MIB,
+            "allocated_mib": allocated / MIB,
+            "reserved_mib": torch.cuda.max_memory_reserved() / MIB,
+        }
 
 
 class Cpu:
     """The CPU in a GPU's place. Its memory is the process's resident set."""
 
-    is_gpu = False
-    name = "cpu"
+    dtype = torch.float32
 
     def __init__(self) -> None:
-        self.libc = ctypes.CDLL(None)
         mmap_threshold = -3
-        self.libc.mallopt(mmap_threshold, 65536)  # Or freed tensors stay resident.
+        ctypes.CDLL(None).mallopt(mmap_threshold, 65536)  # Or freed tensors stay.
         torch.set_num_threads(1)
 
     def describe(self) -> str:
@@ -67,21 +49,14 @@ class Cpu:
     def synchronize(self) -> None:
         pass
 
-    def reset_peak(self) -> None:
+    def reset_peaks(self) -> None:
         Path("/proc/self/clear_refs").write_text("5")
         self.baseline = status_mib("VmRSS")
 
-    def peak_mib(self) -> float:
-        return status_mib("VmHWM") - self.baseline
-
-    def side_stream(self) -> contextlib.nullcontext[None]:
-        return contextlib.nullcontext()
-
-    def delay_compute(self) -> None:
-        time.sleep(0.001)
-
-    def empty_cache(self) -> None:
-        self.libc.malloc_trim(0)
+    def peaks(self) -> dict[str, float]:
+        peak = status_mib("VmHWM")
+        growth = peak - self.baseline
+        return {"activation_mib": growth, "allocated_mib": peak, "reserved_mib": peak}
 
 
 def status_mib(field: str) -> float:
@@ -90,4 +65,4 @@ def status_mib(field: str) -> float:
 
 
 def open_device(name: str) -> Cuda | Cpu:
-    return Cpu() if name == "cpu" else Cuda(name)
+    return Cpu() if name == "cpu" else Cuda()

@@ -1,6 +1,5 @@
-"""A Llama-like language model in plain torch, so that the GPU machine needs no more."""
+"""A Llama in plain torch, so that the GPU machine needs no more."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -8,18 +7,23 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-HEAD_WIDTH = 64
-
 
 @dataclass(frozen=True)
 class Shape:
-    """The size of a model and of its batches."""
+    """The size of a model and of its batches. The defaults are Llama 3.2 1B's."""
 
-    width: int
-    depth: int
-    length: int
-    batch_size: int
-    vocabulary: int
+    width: int = 2048
+    depth: int = 16
+    length: int = 2048
+    batch_size: int = 4
+    vocabulary: int = 128_256
+    head_width: int = 64
+    queries_per_key: int = 4
+    # Above one, each chunk's logits are made again in backward, and never all at once.
+    loss_chunks: int = 1
+
+
+TINY = Shape(width=64, depth=4, length=64, vocabulary=64, head_width=16)
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -30,27 +34,29 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 class Block(nn.Module):
     """Causal attention with rotary positions, then a gated feed-forward layer."""
 
-    def __init__(self, width: int) -> None:
+    def __init__(self, shape: Shape) -> None:
         super().__init__()
-        hidden = width * 11 // 4
+        width, shared = shape.width, shape.width // shape.queries_per_key
+        self.head_width = shape.head_width
         self.attention_norm = nn.RMSNorm(width)
         self.query, self.key, self.value, self.output = (
-            nn.Linear(width, width, bias=False) for _ in range(4)
+            nn.Linear(width, size, bias=False)
+            for size in (width, shared, shared, width)
         )
         self.feed_forward_norm = nn.RMSNorm(width)
-        self.gate = nn.Linear(width, hidden, bias=False)
-        self.up = nn.Linear(width, hidden, bias=False)
-        self.down = nn.Linear(hidden, width, bias=False)
+        self.gate = nn.Linear(width, 4 * width, bias=False)
+        self.up = nn.Linear(width, 4 * width, bias=False)
+        self.down = nn.Linear(4 * width, width, bias=False)
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         normed = self.attention_norm(x)
         query, key, value = (
-            project(normed).unflatten(-1, (-1, HEAD_WIDTH)).transpose(1, 2)
+            project(normed).unflatten(-1, (-1, self.head_width)).transpose(1, 2)
             for project in (self.query, self.key, self.value)
         )
         query, key = rotate(query, cos, sin), rotate(key, cos, sin)
         mixed = functional.scaled_dot_product_attention(
-            query, key, value, is_causal=True
+            query, key, value, is_causal=True, enable_gqa=True
         )
         x = x + self.output(mixed.transpose(1, 2).flatten(2))
         normed = self.feed_forward_norm(x)
@@ -58,37 +64,36 @@ class Block(nn.Module):
 
 
 class Llama(nn.Module):
-    """Maps a batch of tokens to its loss."""
+    """Maps a batch of tokens to its loss. The embedding is also the head."""
 
-    def __init__(self, shape: Shape, checkpointed: bool = False) -> None:
+    def __init__(self, shape: Shape) -> None:
         super().__init__()
         self.shape = shape
-        self.checkpointed = checkpointed
         self.embedding = nn.Embedding(shape.vocabulary, shape.width)
-        self.blocks = nn.ModuleList(Block(shape.width) for _ in range(shape.depth))
+        nn.init.normal_(self.embedding.weight, std=0.02)
+        self.blocks = nn.ModuleList(Block(shape) for _ in range(shape.depth))
         self.norm = nn.RMSNorm(shape.width)
-        self.head = nn.Linear(shape.width, shape.vocabulary, bias=False)
-        rates = 10_000 ** -(torch.arange(0, HEAD_WIDTH, 2) / HEAD_WIDTH)
+        rates = 10_000 ** -(torch.arange(0, shape.head_width, 2) / shape.head_width)
         angles = torch.arange(shape.length).outer(rates)
         self.cos, self.sin = nn.Buffer(angles.cos()), nn.Buffer(angles.sin())
 
-    def batch(self, seed: int) -> Tensor:
-        """Return random tokens, on the model's device."""
+    def batch(self) -> tuple[Tensor]:
+        """Draw the arguments of one call, on the model's device."""
         size = (self.shape.batch_size, self.shape.length + 1)
-        generator = torch.Generator().manual_seed(seed)
-        tokens = torch.randint(self.shape.vocabulary, size, generator=generator)
-        return tokens.to(self.cos.device)
+        return (torch.randint(self.shape.vocabulary, size, device=self.cos.device),)
 
-    def forward(
-        self, tokens: Tensor, after_block: Callable[[int, Tensor], None] | None = None
-    ) -> Tensor:
+    def forward(self, tokens: Tensor) -> Tensor:
         x = self.embedding(tokens[:, :-1])
-        for index, block in enumerate(self.blocks):
-            if self.checkpointed:
-                x = checkpoint(block, x, self.cos, self.sin, use_reentrant=False)
-            else:
-                x = block(x, self.cos, self.sin)
-            if after_block:
-                after_block(index, x)
-        logits = self.head(self.norm(x)).flatten(0, 1)
-        return functional.cross_entropy(logits, tokens[:, 1:].flatten())
+        for block in self.blocks:
+            x = block(x, self.cos, self.sin)
+        x, labels = self.norm(x).flatten(0, 1), tokens[:, 1:].flatten()
+        count = self.shape.loss_chunks
+        if count == 1:
+            return self.loss(x, labels)
+        chunks = zip(x.chunk(count), labels.chunk(count), strict=True)
+        losses = (checkpoint(self.loss, *each, use_reentrant=False) for each in chunks)
+        return sum(losses) / count
+
+    def loss(self, x: Tensor, labels: Tensor) -> Tensor:
+        logits = functional.linear(x, self.embedding.weight).float()
+        return functional.cross_entropy(logits, labels)

@@ -1,22 +1,31 @@
-"""Run ebbtide's GPU tests and benchmark. It needs torch and g++, and no network.
+"""Run ebbtide's GPU tests and benchmarks. It needs torch, NumPy, g++ and no network.
 
 parts (all of them, unless some are named):
-  checks        gradients, bytes moved and peak memory, from Python
+  machine       the driver, the memory limits and the link's speed
+  checks        gradients, bytes moved, peak memory and mishaps, from Python
   expandable    the same, with the allocator's expandable segments
   malloc-async  the same, with the cudaMallocAsync allocator
+  processes     first calls, interpreter exit, and two GPUs if there are two
   tier          the CUDA tier alone, from Rust
   tch           gradients and bytes moved, from Rust through tch
-  benchmark     time and memory beside plain, checkpointing and save_on_cpu
+  audit         which operators are safe to rerun on this GPU
+  llama         time and memory of a 1B Llama, beside plain PyTorch and five peers
+  llama-chunked the same, with a chunked loss
+  vit           the same, for ViT-L
 
+Each part is stopped after ten minutes, and keeps what it has measured by then.
 Arguments after `--` go to the parts, as in `run.py checks -- -k stream`.
 """
 
 import argparse
+import contextlib
 import json
 import os
 import re
+import signal
 import subprocess
 import sys
+import threading
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -24,6 +33,7 @@ from pathlib import Path
 import torch
 
 HERE = Path(__file__).resolve().parent
+WORKLOADS = ("llama", "llama-chunked", "vit")
 
 
 @dataclass(frozen=True)
@@ -36,11 +46,11 @@ class Part:
 
 
 def parts_for(device: str, out: Path) -> dict[str, Part]:
-    def python(script: str) -> list[str | Path]:
-        return [sys.executable, HERE / script, "--device", device]
+    def python(script: str, *arguments: str | Path) -> list[str | Path]:
+        return [sys.executable, HERE / script, "--device", device, *arguments]
 
     def checks(**env: str) -> Part:
-        return Part(python("checks.py"), r"Ran [1-9]\d* test", env)
+        return Part([sys.executable, HERE / "checks.py"], r"Ran [1-9]\d* test", env)
 
     def rust(name: str, *selection: str) -> Part:
         libraries = [f"{torch.__path__[0]}/lib", os.environ.get("LD_LIBRARY_PATH")]
@@ -50,20 +60,39 @@ def parts_for(device: str, out: Path) -> dict[str, Part]:
             {"LD_LIBRARY_PATH": os.pathsep.join(filter(None, libraries))},
         )
 
-    benchmark = Part([*python("benchmark.py"), "--out", out], r"plain +\d")
+    anywhere = {
+        "processes": Part(python("processes.py"), r"\.\.\. ok"),
+        "audit": Part(
+            python("audit_ops.py", "--out", out),
+            r"Audited [1-9]",
+            # glibc's cache of small blocks bypasses malloc's poison.
+            {"GLIBC_TUNABLES": "glibc.malloc.tcache_count=0"},
+        ),
+    }
+    for name in WORKLOADS:
+        command = python("benchmark.py", name, "--out", out)
+        anywhere[name] = Part(command, "met: identical gradients")
+    machine = Part(python("machine.py", "--out", out), "ram_bytes")
     if device == "cpu":
-        return {"checks": checks(), "tch": rust("tch"), "benchmark": benchmark}
+        return {"machine": machine, "tch": rust("tch"), **anywhere}
     return {
+        "machine": machine,
         "checks": checks(),
         "expandable": checks(PYTORCH_CUDA_ALLOC_CONF="expandable_segments:True"),
         "malloc-async": checks(PYTORCH_CUDA_ALLOC_CONF="backend:cudaMallocAsync"),
         "tier": rust("tier", "--ignored"),
         "tch": rust("tch", "--ignored"),
-        "benchmark": benchmark,
+        **anywhere,
     }
 
 
-def run(part: Part, extra: list[str], log: Path) -> bool:
+def stop(process: subprocess.Popen) -> None:
+    """End a part, and the processes that it started."""
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)
+
+
+def run(part: Part, extra: list[str], log: Path, limit_seconds: float) -> bool:
     """Run one part, show and log its output, and return whether it passed."""
     try:
         process = subprocess.Popen(
@@ -72,6 +101,7 @@ def run(part: Part, extra: list[str], log: Path) -> bool:
             stderr=subprocess.STDOUT,
             text=True,
             errors="replace",
+            start_new_session=True,
             env=os.environ | {"PYTHONFAULTHANDLER": "1"} | part.env,
         )
     except OSError as error:
@@ -79,10 +109,19 @@ def run(part: Part, extra: list[str], log: Path) -> bool:
             f"{error}; run this from the folder that `cargo xtask gpu-bundle` writes."
         )
         return False
-    with process, log.open("w", buffering=1) as file:
-        for line in process.stdout or ():
-            print(line, end="", flush=True)
-            file.write(line)
+    timer = threading.Timer(limit_seconds, stop, [process])
+    timer.start()
+    try:
+        with log.open("w", buffering=1) as file:
+            for line in process.stdout or ():
+                print(line, end="", flush=True)
+                file.write(line)
+        process.wait()
+    finally:
+        timer.cancel()
+        stop(process)
+    if process.returncode == -signal.SIGKILL:
+        print(f"It was killed: it ran out of RAM, or over --limit {limit_seconds:g}.")
     # A filter that matches no test succeeds too.
     return process.returncode == 0 and bool(re.search(part.evidence, log.read_text()))
 
@@ -113,6 +152,7 @@ def main() -> None:
         default=os.environ.get("OUT", "target/gpu-results"),
         help="the folder for logs and JSON (default: $OUT, or target/gpu-results)",
     )
+    parser.add_argument("--limit", type=float, default=600, help="seconds for a part")
     words = [*sys.argv[1:], "--"]
     args = parser.parse_args(words[: words.index("--")])
     extra = words[words.index("--") + 1 : -1]
@@ -132,9 +172,12 @@ def main() -> None:
     results = {}
     for name in args.parts or parts:
         print(f"\n==> {name}", flush=True)
-        started = time.perf_counter()
-        passed = run(parts[name], extra, args.out / f"{name}.log")
+        started, figures = time.perf_counter(), args.out / f"{name}.json"
+        figures.unlink(missing_ok=True)
+        passed = run(parts[name], extra, args.out / f"{name}.log", args.limit)
         results[name] = {"ok": passed, "seconds": round(time.perf_counter() - started)}
+        if figures.exists():
+            results[name]["figures"] = json.loads(figures.read_text())
 
     failed = [name for name, result in results.items() if not result["ok"]]
     summary = machine | {"passed_on_gpu": on_gpu and not failed, "parts": results}

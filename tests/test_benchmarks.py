@@ -1,4 +1,4 @@
-"""The benchmarks and GPU tests, run at a tiny size. No time is judged here."""
+"""The benchmarks, run at a tiny size. No time is judged here."""
 
 import importlib
 import json
@@ -100,27 +100,3 @@ def test_a_row_is_held_to_its_targets(change, set_to_none, missed, import_benchm
     }
     misses = import_benchmark("targets").misses
     assert misses(at_the_limit | change, 1.05, set_to_none) == missed
-
-
-def test_the_gpu_run_can_be_rehearsed_but_does_not_pass(tmp_path):
-    result = run("gpu/run.py", "checks", "benchmark", "--device=cpu", "--out", tmp_path)
-
-    assert result.returncode == 0, result.stdout
-    assert result.stdout.endswith("Nothing ran on a GPU.\n")
-    assert not json.loads((tmp_path / "summary.json").read_text())["passed_on_gpu"]
-    plain, *_, tightest = json.loads((tmp_path / "benchmark.json").read_text())["rows"]
-    assert tightest["offloaded_mib"] > 0
-    assert tightest["loss"] == plain["loss"]
-
-
-def test_a_filter_that_matches_no_gpu_test_fails(tmp_path):
-    rehearsal = ["checks", "--device=cpu", "--out", tmp_path]
-    result = run("gpu/run.py", *rehearsal, "--", "-k", "no_such_test")
-    assert result.returncode != 0
-    assert "FAILED: checks" in result.stdout
-
-
-def test_the_gpu_run_fails_without_a_gpu(tmp_path):
-    result = run("gpu/run.py", "--out", tmp_path)
-    assert result.returncode != 0
-    assert "no GPU test ran" in result.stdout

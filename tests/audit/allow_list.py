@@ -7,8 +7,8 @@ import torch
 PATH = Path(__file__).parents[2] / "crates/libtorch/src/audited_ops.txt"
 
 
-def listed():
-    lines = (line.partition("#")[0].strip() for line in PATH.read_text().splitlines())
+def listed(path=PATH):
+    lines = (line.partition("#")[0].strip() for line in path.read_text().splitlines())
     return [line for line in lines if line]
 
 
@@ -21,11 +21,12 @@ def is_in_place(operator):
     return operator._schema.is_mutable
 
 
-def schema_fault(name):
+def schema_fault(name, backend="CPU"):
     operator = operator_named(name)
     if operator is None or operator.name() != name:
         return "this torch lacks it"
-    if operator.has_kernel_for_dispatch_key("CompositeImplicitAutograd"):
+    has_kernel = operator.has_kernel_for_dispatch_key
+    if has_kernel("CompositeImplicitAutograd") and not has_kernel(backend):
         return "it is made of other ops, which are captured in its place"
     schema = operator._schema
     aliased = [i for i, argument in enumerate(schema.arguments) if argument.alias_info]

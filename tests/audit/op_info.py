@@ -35,10 +35,10 @@ INDIRECT = (
 )
 
 
-def dense_samples(info, dtype):
+def dense_samples(info, dtype, device):
     samples = [
         sample
-        for sample in info.sample_inputs("cpu", dtype, info.supports_autograd)
+        for sample in info.sample_inputs(device, dtype, info.supports_autograd)
         if all(map(is_plain, tensors_in((sample.input, sample.args))))
     ]
     return samples[:: -(-len(samples) // SAMPLES_EACH) or 1]
@@ -52,13 +52,13 @@ def call_in_place(function, sample):
     function(sample.input.detach().clone(), *sample.args, **sample.kwargs)
 
 
-def calls(names, dtype):
+def calls(names, dtype, device="cpu"):
     stems = {name.removeprefix("aten::").split(".")[0].strip("_") for name in names}
     for info in op_db:
         is_wanted = info.name.split(".")[-1] in stems or info.name.startswith(INDIRECT)
-        if not (is_wanted and info.supports_dtype(dtype, "cpu")):
+        if not (is_wanted and info.supports_dtype(dtype, device)):
             continue
-        samples = dense_samples(info, dtype)
+        samples = dense_samples(info, dtype, device)
         for sample in samples:
             yield partial(call, info.op, sample)
             is_tensor = isinstance(sample.input, torch.Tensor)

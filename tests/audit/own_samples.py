@@ -7,6 +7,10 @@ from torch.nn import functional
 aten = torch.ops.aten
 
 
+def device_type():
+    return torch.get_default_device().type
+
+
 def overloads(dtype):
     x = torch.rand(37, 67, dtype=dtype)
     for name in ("add", "sub", "mul", "div"):
@@ -29,7 +33,7 @@ def overwrites(dtype):
     for target in (torch.empty_like(x), x.T.clone().T, x.repeat(2, 2)[::2, 3:70]):
         target.copy_(x).copy_(x[0].double())
         target.fill_(2).fill_(x[0, 0]).zero_()
-        for generator in (None, torch.Generator()):
+        for generator in (None, torch.Generator(device_type())):
             target.bernoulli_(0.3, generator=generator)
             target.bernoulli_(x, generator=generator)
             target.uniform_(generator=generator).normal_(generator=generator)
@@ -38,7 +42,7 @@ def overwrites(dtype):
 def random_numbers(dtype):
     for factory in (torch.rand, torch.randn):
         factory(37, 67, dtype=dtype)
-        factory(37, 67, dtype=dtype, generator=torch.Generator())
+        factory(37, 67, dtype=dtype, generator=torch.Generator(device_type()))
     x = torch.rand(37, 67, dtype=dtype)
     torch.bernoulli(torch.rand_like(x), 0.3)
     for is_training in (True, False):
@@ -66,7 +70,7 @@ def transformer(dtype):
         nn.LogSoftmax(-1),
     )
     tokens = torch.randint(50, (3, 45))
-    with torch.autocast("cpu", enabled=dtype == torch.bfloat16):
+    with torch.autocast(device_type(), enabled=dtype == torch.bfloat16):
         model(tokens)
     model.to(dtype)(tokens)
 
@@ -91,7 +95,7 @@ def convolutions(dtype):
         images = torch.randn(3, 3, 45, 45).to(memory_format=layout)
         for is_training in (True, False):
             model.train(is_training).to(torch.float32, memory_format=layout)
-            with torch.autocast("cpu", enabled=dtype == torch.bfloat16):
+            with torch.autocast(device_type(), enabled=dtype == torch.bfloat16):
                 model(images)
             model.to(dtype)(images.to(dtype))
 

@@ -22,10 +22,32 @@ OVERWRITES = {
     aten.uniform_,
     aten.zero_,
 }
+BATCH_NORMS = {aten.native_batch_norm.default, aten.cudnn_batch_norm.default}
+
+
+def poison_cached_gpu_blocks(byte):
+    for segment in torch.cuda.memory_snapshot():
+        device, address = torch.device("cuda", segment["device"]), segment["address"]
+        for block in segment["blocks"]:
+            if block["state"] == "inactive":
+                borrow = torch._C._construct_storage_from_data_pointer
+                borrow(address, device, block["size"]).fill_(byte)
+            address += block["size"]
+
+
+def generators():
+    """Those of GPUs are among them once CUDA has started."""
+    return torch.default_generator, *torch.cuda.default_generators
+
+
+def random_states():
+    return [generator.get_state() for generator in generators()]
 
 
 @contextlib.contextmanager
 def poisoned(byte):
+    if torch.cuda.is_initialized():
+        poison_cached_gpu_blocks(byte)
     LIBC.mallopt(M_PERTURB, byte)
     try:
         yield
@@ -42,14 +64,14 @@ def key(tensor):
 
 
 def contents(tensor):
-    storage = tensor.untyped_storage()
+    storage = tensor.untyped_storage().cpu()
     data = ctypes.string_at(storage.data_ptr(), storage.nbytes())
     return tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset(), data
 
 
 def is_plain(tensor):
     is_lazy = tensor.is_conj() or tensor.is_neg()
-    return tensor.layout == torch.strided and tensor.is_cpu and not is_lazy
+    return tensor.layout == torch.strided and not (tensor.is_meta or is_lazy)
 
 
 def rebuilt(inputs):
@@ -60,7 +82,8 @@ def rebuilt(inputs):
         if key(tensor) not in storages:
             storages[key(tensor)] = tensor.untyped_storage().clone()
         layout = tensor.storage_offset(), tensor.shape, tensor.stride()
-        return torch.empty(0, dtype=tensor.dtype).set_(storages[key(tensor)], *layout)
+        empty = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+        return empty.set_(storages[key(tensor)], *layout)
 
     inputs = tree_map_only(torch.Generator, torch.Generator.clone_state, inputs)
     return tree_map_only(torch.Tensor, rebuild, inputs)
@@ -69,7 +92,7 @@ def rebuilt(inputs):
 def rerun_inputs(operator, args, kwargs):
     """Also gives the tensors that only the first run may write."""
     args_again, kwargs_again = rebuilt((list(args), kwargs))
-    if operator is aten.native_batch_norm.default and args[5]:
+    if operator in BATCH_NORMS and args[5]:
         args_again[3:5] = None, None
         return args_again, kwargs_again, tensors_in(args[3:5])
     if operator.overloadpacket in OVERWRITES:
@@ -85,16 +108,16 @@ def observe(operator, args, kwargs, poison, may_change=()):
     inputs = tensors_in((args, kwargs))
     written = [args[0], *may_change] if is_in_place(operator) else may_change
     read = [tensor for tensor in inputs if key(tensor) not in map(key, written)]
-    before, random_before = [contents(t) for t in read], torch.get_rng_state()
+    before, random_before = [contents(t) for t in read], random_states()
     with poisoned(poison):
         result = operator(*args, **kwargs)
-    outputs, random_after = tensors_in(result), torch.get_rng_state()
+    outputs, random_after = tensors_in(result), random_states()
 
     faults = set()
     if before != [contents(tensor) for tensor in read]:
         faults.add("it changes an input")
     is_seeded = torch.Tag.nondeterministic_seeded in operator.tags
-    if not is_seeded and not torch.equal(random_before, random_after):
+    if not is_seeded and not all(map(torch.equal, random_before, random_after)):
         faults.add("it draws random numbers without the tag")
     keys = [key(output) for output in outputs]
     if is_in_place(operator):
@@ -102,7 +125,7 @@ def observe(operator, args, kwargs, poison, may_change=()):
             faults.add("it does not return what it writes")
     elif len(set(keys) - set(map(key, inputs))) != len(keys):
         faults.add("an output shares its storage")
-    return result, [contents(t) for t in (*outputs, random_after)], faults
+    return result, [contents(t) for t in (*outputs, *random_after)], faults
 
 
 class Auditor(TorchDispatchMode):
@@ -113,6 +136,7 @@ class Auditor(TorchDispatchMode):
         self.names = set(names)
         self.dtypes = defaultdict(set)
         self.faults = defaultdict(set)
+        self.varying_results = defaultdict(set)
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         name, kwargs = operator.name(), kwargs or {}
@@ -121,12 +145,15 @@ class Auditor(TorchDispatchMode):
             return operator(*args, **kwargs)
 
         args_again, kwargs_again, may_change = rerun_inputs(operator, args, kwargs)
-        random_state = torch.get_rng_state()
+        states = random_states()
         result, first, faults = observe(operator, args, kwargs, 0x55, may_change)
-        torch.set_rng_state(random_state)
+        for generator, state in zip(generators(), states, strict=True):
+            generator.set_state(state)
         try:
             _, second, more = observe(operator, args_again, kwargs_again, 0xAA)
             faults |= more if first == second else {"a rerun gives other bytes", *more}
+            pairs = enumerate(zip(first, second, strict=False))
+            self.varying_results[name] |= {i for i, (a, b) in pairs if a != b}
         except Exception as error:
             faults.add(f"a rerun raises {error!r}")
 

@@ -4,7 +4,7 @@ use anyhow::Result;
 use xshell::cmd;
 
 use crate::workspace::{WITH_TCH, Workspace, announce};
-use crate::{setup, test};
+use crate::{gpu_test, setup, test};
 
 pub fn run(workspace: &Workspace) -> Result<()> {
     let sh = &workspace.sh;
@@ -36,5 +36,6 @@ pub fn run(workspace: &Workspace) -> Result<()> {
             .run()?;
     }
 
-    test::run(workspace)
+    test::run(workspace)?;
+    gpu_test::on_the_stand_in(workspace, &[])
 }

@@ -10,15 +10,32 @@ use crate::{gpu_bundle, setup};
 
 pub fn run(workspace: &Workspace, args: &[OsString]) -> Result<()> {
     let sh = &workspace.sh;
+    if let [flag, rest @ ..] = args
+        && flag == "--stand-in"
+    {
+        return on_the_stand_in(workspace, rest);
+    }
     setup::libtorch(workspace)?;
     let sees_a_gpu = "import sys, torch; sys.exit(not torch.cuda.is_available())";
     ensure!(
         succeeds(cmd!(sh, "python -c {sees_a_gpu}")),
         "torch sees no CUDA GPU here, so no GPU test ran; `cargo xtask gpu-bundle` packs them \
-         for a machine that has one"
+         for a machine that has one, and `gpu-test --stand-in` needs none"
     );
 
     let bundle = gpu_bundle::run(workspace)?;
     announce("GPU tests");
     Ok(cmd!(sh, "python {bundle}/run.py {args...}").run()?)
+}
+
+/// Runs libtorch, the shim and the CUDA tier together on the stand-in driver. `args` are pytest's.
+pub fn on_the_stand_in(workspace: &Workspace, args: &[OsString]) -> Result<()> {
+    let sh = &workspace.sh;
+    setup::libtorch(workspace)?;
+    setup::python_packages(workspace, &["pytest", "pytest-xdist"])?;
+    setup::extension(workspace)?;
+    announce("The CUDA path on the stand-in (the first time, its C++ takes about 20 s)");
+    cmd!(sh, "cargo build --package ebbtide-cuda-stand-in").run()?;
+    let tests = cmd!(sh, "python -m pytest gpu/stand_in -n 2 --dist worksteal");
+    Ok(tests.args(args).run()?)
 }

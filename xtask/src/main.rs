@@ -37,7 +37,7 @@ enum Job {
     Bench(Forwarded),
     /// Measure time against memory beside checkpointing, and draw the README's plot
     Plot(Forwarded),
-    /// Run the GPU tests and benchmark; fails when there is no GPU
+    /// Run the GPU tests and benchmarks; with --stand-in, the tests that need no GPU
     GpuTest(Forwarded),
     /// Pack the GPU tests for a machine with no Rust and no network
     GpuBundle,

@@ -53,7 +53,7 @@ fn train_under_budget(model: &Transformer, device: DeviceId, budget_mib: u64) {
         "plain training does not repeat itself"
     );
 
-    for planner in ["greedy", "overlap"] {
+    for planner in ["greedy", "overlap", "recompute", "joint"] {
         let config = OffloadConfig::new()
             .max_resident_activation_mb(budget_mib as f64)
             .planner_name(planner)
@@ -66,16 +66,27 @@ fn train_under_budget(model: &Transformer, device: DeviceId, budget_mib: u64) {
                 model.gradient_bytes() == *expected,
                 "{planner}, step {step}: bits differ"
             );
+            let stats = session.stats();
             assert!(
-                session.stats().offloaded_bytes > 0,
+                stats.offloaded_bytes + stats.recomputed_bytes > 0,
                 "{planner}, step {step}: nothing moved"
             );
         }
         let stats = session.stats();
         assert!(stats.replayed, "{planner}: the last step followed no plan");
+        assert!(
+            stats.recomputed_bytes > 0 || planner != "recompute",
+            "nothing was rerun"
+        );
+        // A GPU's allocator rounds sizes up, by amounts that no plan foresees.
+        let rounding = if device == DeviceId::Cpu {
+            0
+        } else {
+            budget_mib * MIB / 20
+        };
         let peak = stats.peak_resident_bytes;
         assert!(
-            peak <= budget_mib * MIB,
+            peak <= budget_mib * MIB + rounding,
             "{planner}: {peak} bytes is over {budget_mib} MiB"
         );
     }
