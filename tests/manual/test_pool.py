@@ -24,6 +24,14 @@ def test_blocks_are_exact_and_fill_the_cap():
         pool.acquire(1)
     for index in (0, 2, 1):
         pool.release(lent[index].view(torch.float32)[3:])
+    assert pool.acquire(300).numel() == pool.total_allocated == 300
+
+
+def test_neighbours_that_are_released_join():
+    pool = PinnedMemoryPool(4800)
+    lent = [pool.acquire(100) for _ in range(3)]
+    for index in (0, 2, 1):
+        pool.release(lent[index])
     assert pool.acquire(300).data_ptr() == lent[0].data_ptr()
     assert pool.total_allocated == 300
 

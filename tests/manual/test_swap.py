@@ -1,6 +1,7 @@
 import functools
 import json
 import os
+from unittest import mock
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from ebbtide.activation_memory import (
     AsyncSaveOnCpu,
     CheckpointPolicy,
     PinnedMemoryPool,
+    _batching,
     async_save_on_cpu,
     base_check_fn,
     checkpoint,
@@ -167,22 +169,28 @@ def test_a_resized_storage_raises():
         result.sum().backward()
 
 
-def storages_in_backward(shapes):
-    """The size of the storage that each save comes back in, in MiB."""
+def transfers(shapes):
+    """The size of each batch of several storages, in MiB."""
     x = leaf(1)
 
     def function():
         return [x[0, 0].to(dtype).expand(size).clone().sin() for size, dtype in shapes]
 
-    results = swap(function, group_swap=True)
-    return [it.grad_fn._saved_self.untyped_storage().nbytes() / MIB for it in results]
+    def measuring(batch, views):
+        sizes.append(sum(storage.bytes for storage in batch) / MIB)
+        return gather(batch, views)
+
+    sizes, gather = [], _batching._gather
+    with mock.patch.object(_batching, "_gather", measuring):
+        swap(function, group_swap=True)
+    return sizes
 
 
 def test_batches_are_by_dtype_and_stop_at_32_mib():
     floats, doubles = (MIB // 4, torch.float32), (MIB // 8, torch.float64)
-    assert storages_in_backward([floats, doubles] * 2 + [floats]) == [3, 2, 3, 2, 3]
+    assert transfers([floats, doubles] * 2 + [floats]) == [3, 2]
     twelve, large = (3 * MIB, torch.float32), (8 * MIB, torch.float32)
-    assert storages_in_backward([twelve] * 3 + [large]) == [24, 24, 12, 32]
+    assert transfers([twelve] * 3 + [large]) == [24]
 
 
 def test_swapped_inputs_leave_and_the_layers_rerun():

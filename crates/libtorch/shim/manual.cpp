@@ -38,6 +38,8 @@ struct Hold : Object {
 struct MovableHold final : Hold {
   at::Tensor unpack() override { return save->call_unpack_hook(); }
   std::unique_ptr<SavedVariableHooks> save;
+  // Rust names the storage for as long as this lives, even if a weight is given other data.
+  c10::Storage weights_storage;
 };
 
 struct AutogradHold final : Hold {
@@ -74,7 +76,10 @@ abi::Error hold(void* keeper, const at::Tensor* tensor, void** result) {
     c10::impl::ExcludeDispatchKeyGuard unseen(c10::python_ks);
     auto held = std::make_unique<MovableHold>();
     held->save = make_save(std::move(step));
-    held->save->call_pack_hook(*tensor);
+    if (is_parameter(*tensor)) held->weights_storage = tensor->storage();
+    // A save may keep a leaf itself, and nobody can rebind an alias of ours.
+    bool needs_alias = tensor->is_leaf() && !is_parameter(*tensor);
+    held->save->call_pack_hook(needs_alias ? tensor->tensor_data() : *tensor);
     return held;
   });
 }

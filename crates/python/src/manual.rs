@@ -6,7 +6,7 @@ use std::sync::Arc;
 use ebbtide::ir::Bytes;
 use ebbtide::manual;
 use ebbtide_libtorch::Shim;
-use ebbtide_libtorch::manual::TensorRef;
+use ebbtide_libtorch::manual::{TensorRef, TensorSlot};
 use pyo3::prelude::*;
 
 use crate::errors::from_session;
@@ -19,7 +19,7 @@ fn with_tensor<T: Send>(
 ) -> PyResult<T> {
     let mut implementation: usize = tensor.getattr("_cdata")?.extract()?;
     // SAFETY: an `at::Tensor` is one pointer to its implementation, which the Python object keeps
-    // alive. `_saved.py` passes only plain tensors, and unpacks only into new, empty ones.
+    // alive. `_saved.py` passes only plain tensors.
     let borrowed = unsafe { TensorRef::new((&raw mut implementation).cast()) };
     tensor
         .py()
@@ -101,8 +101,12 @@ impl Swapped {
         py.detach(|| self.0.schedule(group.map(|group| &group.0)));
     }
 
+    #[allow(unsafe_code)]
     fn unpack_into(&self, empty: &Bound<'_, PyAny>) -> PyResult<()> {
-        with_tensor(empty, |empty| self.0.unpack(empty))
+        // SAFETY: `_saved.py` unpacks only into new, empty tensors.
+        with_tensor(empty, |empty| {
+            self.0.unpack(unsafe { TensorSlot::new(empty) })
+        })
     }
 
     fn is_in_session(&self) -> bool {

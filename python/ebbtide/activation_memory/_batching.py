@@ -98,7 +98,7 @@ class Batcher:
             return
         hold, starts = _gather(batch, views)
         for storage, its_views, start in zip(batch, views, starts, strict=True):
-            part = _Part(hold, start)
+            part = _Part(hold, start * storage.dtype.itemsize, storage.bytes)
             for saved, view in zip(storage.saves, its_views, strict=True):
                 layout = view.size(), view.stride(), int(view.storage_offset())
                 saved.substitute = functools.partial(part.view, *layout)
@@ -137,9 +137,9 @@ def _gather(
 class _Part:
     """Stands for one storage in a batch, with a version counter of its own."""
 
-    def __init__(self, batch: _native.Swapped, start: int) -> None:
+    def __init__(self, batch: _native.Swapped, start: int, size: int) -> None:
         self._batch = batch
-        self._start = start
+        self._bytes = slice(start, start + size)
         self._loaded: torch.Tensor | None = None
 
     def view(
@@ -152,7 +152,10 @@ class _Part:
             ),
         ):
             if self._loaded is None:
-                self._loaded = unpack_hold(self._batch).data
+                # A storage of its own, so that offsets are what they were.
+                whole = unpack_hold(self._batch)
+                part = whole.untyped_storage()[self._bytes]
+                self._loaded = whole.new_empty(0).set_(part).data
             if self._loaded._version != 0:
                 raise modified_in_place("a swapped tensor")
-            return self._loaded.as_strided(size, stride, self._start + offset).detach()
+            return self._loaded.as_strided(size, stride, offset).detach()

@@ -19,11 +19,11 @@ from ._frame import Frame
 from ._marks import find_mark
 from ._policy import CheckpointPolicy
 from ._pool import PinnedMemoryPool
-from ._runs import Invocation, running
+from ._runs import new_invocation, running
 from ._scheduling import announcing
 from ._selective import create_selective_checkpoint_contexts
 from ._swap import InputSwap
-from ._tensors import tensors_in, unseen
+from ._tensors import VersionWatch, modified_in_place, tensors_in, unseen
 
 _Result = TypeVar("_Result")
 _Context = AbstractContextManager[Any]
@@ -172,14 +172,18 @@ class _Call:
         self._frame = frame
         self._function = functools.partial(function, **kwargs)
         self._options = options
-        self._invocation = Invocation()
+        self._invocation = new_invocation()
         self._context_pairs = _context_pairs(options)
         self._witnesses = _device_witnesses(kwargs)
+        self._watches = [VersionWatch(tensor) for tensor in tensors_in(kwargs)]
         self._has_started = False
         self._early_stop = contextlib.ExitStack()
 
     def forward(self, args: tuple[Any, ...]) -> Any:
         options = self._options
+        # PyTorch checks the versions of bare positional tensors alone.
+        containers = [arg for arg in args if not isinstance(arg, torch.Tensor)]
+        self._watches += map(VersionWatch, tensors_in(containers))
         with self._early_stop:
             # The global switch would win over the argument. It is read before the run,
             # and is left alone when it can be, because other threads share it.
@@ -202,6 +206,8 @@ class _Call:
 
     def __call__(self, _witnesses: object, *args: Any) -> Any:
         if self._has_started:
+            if any(watch.has_changed() for watch in self._watches):
+                raise modified_in_place("a checkpoint's input")
             with self._frame.excusing_changes():
                 return self._run(args, is_rerun=True)
         self._has_started = True

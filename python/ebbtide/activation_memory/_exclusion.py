@@ -6,11 +6,11 @@ from typing import Any, NoReturn
 
 import torch
 from torch.autograd.graph import saved_tensors_hooks
-from torch.utils._pytree import tree_map_only
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import CheckpointError
 
 from ._compiling import uncompiled
-from ._random import RandomState
+from ._random import Draws
 from ._runs import Run, current_runs
 from ._saved import Saved
 from ._selective import outside_selective_caches
@@ -18,7 +18,9 @@ from ._tensors import (
     VersionWatch,
     alias,
     innermost_hooks,
+    is_plain,
     is_weight,
+    map_leaves,
     storage_key,
     tensors_in,
     unseen,
@@ -40,7 +42,7 @@ def call_excluded(
     with outside_selective_caches():
         if runs[0].is_rerun:
             call = _next_call(runs[0], function)
-            result = call.replay(inputs)
+            result = call.replay(inputs, runs[0])
         else:
             call = ExcludedCall(function)
             runs[-1].is_excluding = True
@@ -98,10 +100,10 @@ def _layout(tensor: torch.Tensor) -> tuple[object, ...]:
 class ExcludedCall:
     function: Callable[..., Any]
     _saved_inputs: list[_SavedInput] = field(default_factory=list)
-    _written_inputs: dict[int, torch.Tensor] = field(default_factory=dict)
+    _written_inputs: dict[int, "_Write"] = field(default_factory=dict)
     _unsaved_storages: set[int | None] = field(default_factory=set)
     _outputs: Any = None
-    _random_state: RandomState | None = None
+    _draws: Draws = field(default_factory=Draws)
 
     def record(
         self,
@@ -120,16 +122,15 @@ class ExcludedCall:
             for index, tensor in enumerate(inputs)
             if (key := _viewable_storage(tensor)) is not None and key not in lost
         }
-        before = RandomState()
         with self._hooks(sources):
             result = self.function(*args, **kwargs)
-        self._random_state = RandomState.since(before)
+        self._draws.end()
         for index, tensor in enumerate(inputs):
             if watches[index].has_changed():
-                self._written_inputs[index] = alias(tensor).clone()
+                self._written_inputs[index] = _Write(tensor)
         if not save_output:
             self._unsaved_storages = {storage_key(out) for out in tensors_in(result)}
-        self._outputs = tree_map_only(
+        self._outputs = map_leaves(
             torch.Tensor, lambda tensor: _Output(tensor, save_output), result
         )
         return result
@@ -155,7 +156,7 @@ class ExcludedCall:
 
         return saved_tensors_hooks(uncompiled(pack), uncompiled(lambda get: get()))
 
-    def replay(self, inputs: list[torch.Tensor]) -> Any:
+    def replay(self, inputs: list[torch.Tensor], rerun: Run) -> Any:
         provide, _ = innermost_hooks()
         for saved in self._saved_inputs:
             source = inputs[saved.index] if saved.index < len(inputs) else None
@@ -166,12 +167,30 @@ class ExcludedCall:
                 )
             offset = source.storage_offset() + saved.offset_from_input
             provide(alias(source).as_strided(saved.size, saved.stride, offset))
-        for index, values in self._written_inputs.items():
+        for index, write in self._written_inputs.items():
             if not isinstance(inputs[index], _Placeholder):
-                alias(inputs[index]).copy_(values)
-        if self._random_state is not None:
-            self._random_state.restore()
-        return tree_map_only(_Output, _Output.replay, self._outputs)
+                write.replay(inputs[index], rerun)
+        self._draws.skip()
+        return map_leaves(_Output, _Output.replay, self._outputs)
+
+
+class _Write:
+    """What the region left in one of its inputs, for the rest of the rerun to read."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self._values = alias(tensor).clone()
+        self._storage: StorageWeakRef | None = None
+        if is_plain(tensor):
+            self._storage = StorageWeakRef(tensor.untyped_storage())  # type: ignore[no-untyped-call]
+
+    def replay(self, tensor: torch.Tensor, rerun: Run) -> None:
+        if self._storage is None or self._storage.cdata != storage_key(tensor):
+            alias(tensor).copy_(self._values)
+            return
+        # The program's own state has moved on since, and must not be taken back.
+        state = tensor.data
+        rerun.undoing.callback(state.copy_, state.clone())
+        state.copy_(self._values)
 
 
 def _viewable_storage(tensor: torch.Tensor) -> int | None:

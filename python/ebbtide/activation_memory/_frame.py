@@ -15,6 +15,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import CheckpointError, GraphExecGroup
 
 from ._compiling import uncompiled
+from ._saved import Saved
 from ._tensors import Hooks, VersionWatch, innermost_hooks, modified_in_place
 
 
@@ -43,7 +44,7 @@ class _Slot:
         self.frame = frame
         self.watch = VersionWatch(tensor)
         self.is_stale = False
-        self.results: dict[Hashable, torch.Tensor] = {}
+        self.results: dict[Hashable, Saved] = {}
 
     def recompute(self) -> torch.Tensor:
         return self._unpack(self._packed)
@@ -61,7 +62,7 @@ class _Slot:
                 f"a tensor of recompute session {session.id!r} has already been "
                 "unpacked; give retain_on_unpack=True to every pass but the last"
             )
-        return result
+        return result.unpack()
 
 
 class Frame:
@@ -122,7 +123,7 @@ class Frame:
             with _one_rerun():
                 results = [slot.recompute() for slot in slots]
             for slot, result in zip(slots, results, strict=True):
-                slot.results[session_id] = result
+                slot.results[session_id] = Saved(result)
             self.session_ids.add(session_id)
             _frames_with_results.add(self)
 

@@ -11,7 +11,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from ._groups import Destination
-from ._random import RandomState
+from ._random import Draws
 from ._saved import Saved, base_check_fn
 from ._tensors import VersionWatch, alias, storage_key, tensors_in
 
@@ -73,10 +73,11 @@ class OpCache:
             return output
 
         is_random = torch.Tag.nondeterministic_seeded in getattr(op, "tags", ())
-        before = RandomState() if is_random else None
+        draws = Draws() if is_random else None
         result = self.run(op, arguments)
-        after = None if before is None else RandomState.since(before)
-        entry = tree_map_only(torch.Tensor, keep, result), after
+        if draws is not None:
+            draws.end()
+        entry = tree_map_only(torch.Tensor, keep, result), draws
         self._entries.setdefault(op, collections.deque()).append(entry)
         return result
 
@@ -91,9 +92,9 @@ class OpCache:
                 f"the cached outputs of {op} are used up: a selective checkpoint "
                 "allows one backward pass; share a rerun with recompute_session_ctx"
             )
-        outputs, random_state = self._entries[op].popleft()
-        if random_state is not None:
-            random_state.restore()
+        outputs, draws = self._entries[op].popleft()
+        if draws is not None:
+            draws.skip()
         result = tree_map_only(
             _Output, lambda output: output.replay(op, self._may_change), outputs
         )

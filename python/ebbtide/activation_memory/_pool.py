@@ -12,6 +12,7 @@ from ._saved import Swapper
 from ._slab import Slab
 
 _SMALLEST_SLAB = 16 * 2**20
+_FEWEST_SLABS = 16
 _LARGEST_CAP = 2**63
 
 
@@ -127,7 +128,9 @@ class PinnedMemoryPool:
     def _grow(self, size: int) -> bool:
         if self._room() < size <= self._max_host_bytes:
             self._return_idle_space()
-        wanted = max(_SMALLEST_SLAB, self.total_allocated // 2)
+        # A slab that is much of the cap would keep out a larger block that comes next.
+        smallest = min(_SMALLEST_SLAB, self._max_host_bytes // _FEWEST_SLABS)
+        wanted = max(smallest, self.total_allocated // 2)
         # Blocks come in runs of one size, so a multiple of this one leaves no tail.
         slab_size = max(min(wanted, self._align_limit, self._room()) // size, 1) * size
         if slab_size > self._room() or not self._allowance.charge(slab_size):
@@ -143,11 +146,20 @@ class PinnedMemoryPool:
         return min(self._max_host_bytes, _LARGEST_CAP) - self.total_allocated
 
     def _return_idle_space(self) -> None:
+        self._return_empty_slabs()
+        if self._swapper.is_open:
+            self._swapper.native.trim()
+
+    def _return_empty_slabs(self) -> None:
         for slab in [slab for slab in self._slabs if slab.is_empty]:
             self._slabs.remove(slab)
             self._allowance.refund(slab.size)
-        if self._swapper.is_open:
-            self._swapper.native.trim()
+
+    def _for_swaps(self) -> Swapper:
+        with self._lock:
+            if self._room() < self.total_allocated:
+                self._return_empty_slabs()
+        return self._swapper
 
 
 def _positive(name: str, value: object) -> int:
@@ -161,4 +173,4 @@ def swapper_for(cpu_pool: PinnedMemoryPool | None) -> Swapper:
         return Swapper()
     if not isinstance(cpu_pool, PinnedMemoryPool):
         raise TypeError(f"cpu_pool is {cpu_pool!r}; give a PinnedMemoryPool or None")
-    return cpu_pool._swapper
+    return cpu_pool._for_swaps()

@@ -5,28 +5,32 @@ import torch
 from ._tensors import unseen
 
 
-class RandomState:
-    """The default generators at one moment."""
+def _states() -> dict[torch.Generator, torch.Tensor]:
+    # The tuple is empty until CUDA has started.
+    generators = (torch.default_generator, *torch.cuda.default_generators)
+    with unseen():
+        return {source: source.get_state() for source in generators}
+
+
+class Draws:
+    """What some work draws from the default generators, from now until ``end``."""
 
     def __init__(self) -> None:
-        # The tuple is empty until CUDA has started.
-        generators = (torch.default_generator, *torch.cuda.default_generators)
-        with unseen():
-            self._states = [(source, source.get_state()) for source in generators]
+        self._before = _states()
+        self._after: dict[torch.Generator, torch.Tensor] = {}
 
-    @classmethod
-    def since(cls, earlier: "RandomState") -> "RandomState":
-        """The present state of the generators that have been drawn from since then."""
-        now, before = cls(), dict(earlier._states)
+    def end(self) -> None:
         with unseen():
-            now._states = [
-                (source, state)
-                for source, state in now._states
-                if source not in before or not torch.equal(state, before[source])
-            ]
-        return now
+            self._after = {
+                source: state
+                for source, state in _states().items()
+                if source in self._before
+                and not torch.equal(state, self._before[source])
+            }
 
-    def restore(self) -> None:
+    def skip(self) -> None:
+        """A rerun that has not been rewound must not take the generators back."""
         with unseen():
-            for source, state in self._states:
-                source.set_state(state)
+            for source, state in self._after.items():
+                if torch.equal(source.get_state(), self._before[source]):
+                    source.set_state(state)

@@ -24,6 +24,7 @@ class Invocation:
     id: int = field(default_factory=lambda: next(_invocation_ids))
     resources: dict[Hashable, Any] = field(default_factory=dict)
     excluded_calls: list["ExcludedCall"] = field(default_factory=list)
+    nested: list["Invocation"] = field(default_factory=list)
 
 
 class RecomputeState:
@@ -59,7 +60,9 @@ class Run:
     is_rerun: bool
     state: RecomputeState
     replayed_calls: int = 0
+    replayed_checkpoints: int = 0
     is_excluding: bool = False
+    undoing: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
 
 
 class _Running(threading.local):
@@ -74,13 +77,32 @@ _running = _Running()
 def running(invocation: Invocation, is_rerun: bool) -> Iterator[None]:
     outer = _running.runs
     state = RecomputeState(invocation, is_rerun or is_recomputing())
-    _running.runs = (*(() if is_rerun else outer), Run(invocation, is_rerun, state))
+    run = Run(invocation, is_rerun, state)
+    _running.runs = (*(() if is_rerun else outer), run)
     try:
-        yield
+        with run.undoing:
+            yield
     finally:
         _running.runs = outer
         if is_rerun:
             invocation.resources.clear()
+
+
+def new_invocation() -> Invocation:
+    """A call that an enclosing rerun repeats keeps its id and its resources."""
+    runs = _running.runs
+    if not runs or any(run.is_excluding for run in runs):
+        return Invocation()
+    parent = runs[-1]
+    nested, index = parent.invocation.nested, parent.replayed_checkpoints
+    if is_recomputing() and index < len(nested):
+        parent.replayed_checkpoints += 1
+        first = nested[index]
+        return Invocation(first.id, first.resources, nested=first.nested)
+    made = Invocation()
+    if not is_recomputing():
+        nested.append(made)
+    return made
 
 
 def current_runs() -> tuple[Run, ...]:

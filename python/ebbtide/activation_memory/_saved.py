@@ -55,7 +55,9 @@ class Saved:
     __slots__ = ("_version", "hold", "resident", "substitute")
 
     def __init__(self, tensor: torch.Tensor) -> None:
-        self.resident: torch.Tensor | None = alias(tensor)
+        # Autograd keeps a weight itself, and so sees a later `weight.data = other`.
+        is_parameter = isinstance(tensor, torch.nn.Parameter)
+        self.resident: torch.Tensor | None = tensor if is_parameter else alias(tensor)
         self._version = None if tensor.is_inference() else tensor._version
         self.hold: _native.Swapped | None = None
         # Set when the bytes have become part of a batch.

@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterator
 from torch.utils.checkpoint import CheckpointError
 
 from ._frame import Frame, Session, entered, frames_of, open_sessions
-from ._runs import is_recomputing
+from ._runs import is_forward_pass
 
 
 class _Collecting(threading.local):
@@ -33,7 +33,7 @@ def recompute_handle_collector_ctx() -> Iterator[list[object]]:
 def announcing(frame: Frame) -> Iterator[None]:
     """Surrounds the forward run of a checkpoint."""
     # A rerun calls its nested checkpoints again, and those are no new calls.
-    is_new = not is_recomputing()
+    is_new = is_forward_pass()
     if is_new and entered.session is not None:
         raise CheckpointError(
             f"a checkpoint cannot start inside recompute session "

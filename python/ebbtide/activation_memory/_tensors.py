@@ -1,13 +1,14 @@
 """Looks at tensors without holding their memory, and without being seen to."""
 
 import contextlib
+import copy
 import dataclasses
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map
 
 Hooks = tuple[Callable[[torch.Tensor], Any], Callable[[Any], torch.Tensor]]
 
@@ -25,9 +26,30 @@ def tensors_in(structure: object) -> Iterator[torch.Tensor]:
     for leaf in tree_leaves(structure):
         if isinstance(leaf, torch.Tensor):
             yield leaf
-        elif dataclasses.is_dataclass(leaf) and not isinstance(leaf, type):
-            fields = dataclasses.fields(leaf)
-            yield from tensors_in([getattr(leaf, field.name, None) for field in fields])
+        elif fields := _fields_of(leaf):
+            yield from tensors_in(fields)
+
+
+def map_leaves(kind: type, change: Callable[[Any], object], structure: object) -> Any:
+    """Rebuild whatever ``tensors_in`` looks into, with the leaves of a kind changed."""
+
+    def visit(leaf: object) -> object:
+        if isinstance(leaf, kind):
+            return change(leaf)
+        if fields := _fields_of(leaf):
+            leaf = copy.copy(leaf)
+            for name, value in map_leaves(kind, change, fields).items():
+                object.__setattr__(leaf, name, value)
+        return leaf
+
+    return tree_map(visit, structure)
+
+
+def _fields_of(leaf: object) -> dict[str, object]:
+    if not dataclasses.is_dataclass(leaf) or isinstance(leaf, type):
+        return {}
+    names = (field.name for field in dataclasses.fields(leaf))
+    return {name: getattr(leaf, name) for name in names if hasattr(leaf, name)}
 
 
 def is_plain(tensor: torch.Tensor) -> bool:

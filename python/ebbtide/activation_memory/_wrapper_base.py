@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 _CHILD = "_wrapped_module"
 
@@ -31,6 +31,7 @@ class ActivationWrapper(nn.Module, abc.ABC):
         self._wrapped_module = module
         self.training = getattr(module, "training", True)
         self._loading_prefix = ""
+        self._tracks_overlaps = track_overlaps
         if track_overlaps:
             _track(self, module)
         self.register_state_dict_post_hook(_hide_child_in_state)  # type: ignore[no-untyped-call]
@@ -53,7 +54,11 @@ class ActivationWrapper(nn.Module, abc.ABC):
         child = vars(self).get("_modules", {}).get(_CHILD)
         if child is not None and name != _CHILD and _is_member(child, name):
             # Set on the wrapper, the new weight or submodule would never be used.
-            setattr(child, name, value)
+            if name in child._parameters and isinstance(value, Tensor):
+                # As `functional_call` would have done, had it seen the parameter.
+                child._parameters[name] = value
+            else:
+                setattr(child, name, value)
         else:
             super().__setattr__(name, value)
 
@@ -128,7 +133,7 @@ def _track(wrapper: ActivationWrapper, wrapped: object) -> None:
         parts += [
             child
             for child in wrapped.modules()
-            if isinstance(child, ActivationWrapper)
+            if (isinstance(child, ActivationWrapper) and child._tracks_overlaps)
             or any(True for _ in child.parameters())
         ]
     if overlap := [part for part in parts if _covered.get(id(part)) is part]:

@@ -5,7 +5,7 @@ use std::sync::{Arc, OnceLock, Weak};
 use ebbtide_executor::manual::{Mover, SwapGroup, SwapQueue, Swappable, Ticket};
 use ebbtide_ir::{Bytes, Event};
 use ebbtide_libtorch::Shim;
-use ebbtide_libtorch::manual::{Hold, TensorRef};
+use ebbtide_libtorch::manual::{Hold, TensorRef, TensorSlot};
 use parking_lot::Mutex;
 
 use super::Allowance;
@@ -135,7 +135,7 @@ impl Swapped {
     }
 
     /// Brings the bytes back, and makes `into` an alias of them.
-    pub fn unpack(&self, into: TensorRef<'_>) -> Result<(), Error> {
+    pub fn unpack(&self, into: TensorSlot<'_>) -> Result<(), Error> {
         if self.hold.is_resized() {
             return Err(Error::Resized);
         }

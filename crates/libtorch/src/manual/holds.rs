@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use ebbtide_ir::{Bytes, StorageKey, StorageRef};
 
-use super::{Object, TensorRef};
+use super::{Object, TensorRef, TensorSlot};
 use crate::listener::Listener;
 use crate::{DeviceId, EventSink, Shim, ShimError, TorchDevice};
 
@@ -71,9 +71,9 @@ impl Shim {
 
 impl Hold {
     /// Brings the bytes back if they have left, and makes `into` an alias of them.
-    pub fn unpack(&self, into: TensorRef<'_>) -> Result<(), ShimError> {
+    pub fn unpack(&self, into: TensorSlot<'_>) -> Result<(), ShimError> {
         // SAFETY: the hold is alive, and `into` is borrowed and new.
-        unsafe { (self.object.shim.0.manual.unpack)(self.object.pointer, into.0) }.check()
+        unsafe { (self.object.shim.0.manual.unpack)(self.object.pointer, into.as_ptr()) }.check()
     }
 
     /// Whether the storage has another size than when it was saved.

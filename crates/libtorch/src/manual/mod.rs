@@ -24,8 +24,7 @@ unsafe impl Send for TensorRef<'_> {}
 impl TensorRef<'_> {
     /// # Safety
     ///
-    /// `tensor` must point at an `at::Tensor` that outlives the result. One that is unpacked into
-    /// must be new: undefined, or an empty tensor that nothing else uses.
+    /// `tensor` must point at an `at::Tensor` that outlives the result.
     pub unsafe fn new(tensor: *mut c_void) -> Self {
         Self(tensor, PhantomData)
     }
@@ -33,6 +32,23 @@ impl TensorRef<'_> {
     /// The address of the `at::Tensor`.
     pub fn as_ptr(self) -> *mut c_void {
         self.0
+    }
+}
+
+/// A borrowed `at::Tensor` that an unpack may overwrite.
+pub struct TensorSlot<'a>(TensorRef<'a>);
+
+impl<'a> TensorSlot<'a> {
+    /// # Safety
+    ///
+    /// `tensor` must be new: undefined, or an empty tensor that nothing else uses.
+    pub unsafe fn new(tensor: TensorRef<'a>) -> Self {
+        Self(tensor)
+    }
+
+    /// The address of the `at::Tensor`.
+    pub fn as_ptr(&self) -> *mut c_void {
+        self.0.as_ptr()
     }
 }
 

@@ -4,7 +4,7 @@ use std::error::Error;
 use std::ffi::c_void;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use super::{Object, TensorRef, abi};
+use super::{Object, TensorRef, TensorSlot, abi};
 use crate::listener::guarded;
 use crate::{Shim, ShimError};
 
@@ -17,7 +17,7 @@ pub trait SaveHooks {
 /// What autograd keeps. The shim has checked the tensor's version before each `unpack`.
 pub trait Packed: Send + Sync {
     /// Gives the saved tensor back.
-    fn unpack(&self, into: TensorRef<'_>) -> Result<(), Box<dyn Error>>;
+    fn unpack(&self, into: TensorSlot<'_>) -> Result<(), Box<dyn Error>>;
 }
 
 /// The shim knows the first field alone.
@@ -73,7 +73,12 @@ unsafe extern "C" fn pack(
 
 unsafe extern "C" fn unpack(packed: *mut c_void, into: abi::Tensor) -> crate::abi::Error {
     // SAFETY: `packed` came from `pack` and has not been dropped. `into` is the shim's, and new.
-    let (packed, into) = unsafe { (&*packed.cast::<Box<dyn Packed>>(), TensorRef::new(into)) };
+    let (packed, into) = unsafe {
+        (
+            &*packed.cast::<Box<dyn Packed>>(),
+            TensorSlot::new(TensorRef::new(into)),
+        )
+    };
     guarded(|| packed.unpack(into))
 }
 

@@ -6,7 +6,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Weak};
 
 use ebbtide_libtorch::Shim;
-use ebbtide_libtorch::manual::{Ambient, Hold, Packed, SaveHooks, TensorRef};
+use ebbtide_libtorch::manual::{Ambient, Hold, Packed, SaveHooks, TensorRef, TensorSlot};
 use parking_lot::Mutex;
 use tch::Tensor;
 
@@ -93,7 +93,7 @@ impl SaveHooks for Discarding<'_> {
 }
 
 impl Packed for Discarded {
-    fn unpack(&self, into: TensorRef<'_>) -> Result<(), Box<dyn Error>> {
+    fn unpack(&self, into: TensorSlot<'_>) -> Result<(), Box<dyn Error>> {
         // Held throughout, so that backward passes on two threads take turns.
         let function = self.call.function.lock();
         let function = (function.as_ref())
@@ -162,7 +162,7 @@ impl SaveHooks for Collecting {
 }
 
 impl Packed for Unused {
-    fn unpack(&self, _into: TensorRef<'_>) -> Result<(), Box<dyn Error>> {
+    fn unpack(&self, _into: TensorSlot<'_>) -> Result<(), Box<dyn Error>> {
         Err("the results of a checkpoint's rerun cannot be differentiated".into())
     }
 }

@@ -4,7 +4,7 @@ use std::error::Error;
 use std::sync::Arc;
 
 use ebbtide_libtorch::Shim;
-use ebbtide_libtorch::manual::{Packed, SaveHooks, TensorRef};
+use ebbtide_libtorch::manual::{Packed, SaveHooks, TensorRef, TensorSlot};
 
 use super::{checkpoint, tensors};
 use crate::manual::{Swapped, Swapper};
@@ -58,7 +58,7 @@ impl SaveHooks for Swapping {
 }
 
 impl Packed for Swapped {
-    fn unpack(&self, into: TensorRef<'_>) -> Result<(), Box<dyn Error>> {
+    fn unpack(&self, into: TensorSlot<'_>) -> Result<(), Box<dyn Error>> {
         Ok(Swapped::unpack(self, into)?)
     }
 }

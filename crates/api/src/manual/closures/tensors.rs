@@ -5,7 +5,7 @@
 use std::error::Error;
 
 use ebbtide_libtorch::Shim;
-use ebbtide_libtorch::manual::{Hold, Packed, TensorRef};
+use ebbtide_libtorch::manual::{Hold, Packed, TensorRef, TensorSlot};
 use tch::Tensor;
 
 pub(super) fn lend(tensor: &Tensor) -> TensorRef<'_> {
@@ -16,7 +16,7 @@ pub(super) fn lend(tensor: &Tensor) -> TensorRef<'_> {
 pub(super) fn unpack(hold: &Hold) -> Result<Tensor, Box<dyn Error>> {
     let mut tensor = Tensor::new();
     // SAFETY: the tensor is undefined, and outlives the call.
-    hold.unpack(unsafe { TensorRef::new(tensor.as_mut_ptr().cast()) })?;
+    hold.unpack(unsafe { TensorSlot::new(TensorRef::new(tensor.as_mut_ptr().cast())) })?;
     Ok(tensor)
 }
 
@@ -32,7 +32,7 @@ pub(super) fn keep(shim: Shim, tensor: TensorRef<'_>) -> Result<Resident, Box<dy
 pub(super) struct Resident(Hold);
 
 impl Packed for Resident {
-    fn unpack(&self, into: TensorRef<'_>) -> Result<(), Box<dyn Error>> {
+    fn unpack(&self, into: TensorSlot<'_>) -> Result<(), Box<dyn Error>> {
         Ok(self.0.unpack(into)?)
     }
 }
