@@ -8,7 +8,8 @@ use parking_lot::Mutex;
 
 use crate::{Executor, ExecutorError, Measurements, Pager};
 
-/// Capturing an op, and the bookkeeping around its rerun, as measured with libtorch on tiny tensors.
+/// An estimate for capturing an op and for the bookkeeping around its rerun. It only decides
+/// between reruns of tiny ops.
 const CAPTURE_SECONDS: f64 = 10e-6;
 
 /// Records a step's trace and guide, and holds the budget by evicting on demand.

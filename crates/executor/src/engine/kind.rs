@@ -88,9 +88,13 @@ fn held_through_forward(trace: &Trace) -> Bytes {
 impl Kind {
     pub(super) fn new(
         (trace, guide): (Trace, Guide),
-        measured: &Measurements,
+        measured: &mut Measurements,
         link: Option<f64>,
     ) -> Self {
+        // A trace has median times, which leave out the interruptions that every step suffers.
+        let measured_seconds: f64 = measured.op_seconds(trace.ops().len()).iter().sum();
+        let pace =
+            Some(measured_seconds / trace.unmanaged_seconds()).filter(|pace| pace.is_finite());
         Self {
             floor: trace.floor(),
             peak: trace.unmanaged_peak(),
@@ -102,7 +106,7 @@ impl Kind {
             link: link.unwrap_or(UNMEASURED_LINK),
             plans: Mutex::default(),
             proven: None,
-            pace: Mutex::new(1.0),
+            pace: Mutex::new(pace.unwrap_or(1.0)),
         }
     }
 
@@ -242,7 +246,7 @@ impl Kind {
             |old, new: Bytes| differ(scale.apply(old).0 as f64, new.0 as f64, MEMORY_TOLERANCE);
         let seconds = self.trace.unmanaged_seconds() * scale.factor();
         if let Some(new) = afresh.as_ref().filter(|_| seconds > 0.0) {
-            *self.pace.lock() = new.trace.unmanaged_seconds() / seconds;
+            *self.pace.lock() = new.pace() * new.trace.unmanaged_seconds() / seconds;
         }
         let is_outdated_by = |new: &Self| {
             differ(seconds, new.trace.unmanaged_seconds(), TIME_TOLERANCE)
