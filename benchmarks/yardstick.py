@@ -177,6 +177,9 @@ class Worker:
         """Best against best is steadier for few rounds, the median pair for many."""
         if len(self.seconds) < MANY_ROUNDS:
             return min(self.seconds) / min(plain.seconds)
+        return self.median_ratio(plain)
+
+    def median_ratio(self, plain: "Worker") -> float:
         pairs = zip(self.seconds, plain.seconds, strict=True)
         return statistics.median(ours / theirs for ours, theirs in pairs)
 
@@ -189,6 +192,7 @@ class Worker:
             "gradient_mib": round(last.gradient_mib, 1),
             "seconds": round(min(self.seconds), 4),
             "time_ratio": round(self.time_ratio(plain), 3),
+            "median_ratio": round(self.median_ratio(plain), 3),
             "same_gradients": self.digests == plain.digests,
             **last.session,
         }
