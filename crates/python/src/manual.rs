@@ -103,8 +103,8 @@ impl Swapped {
 
     #[allow(unsafe_code)]
     fn unpack_into(&self, empty: &Bound<'_, PyAny>) -> PyResult<()> {
-        // SAFETY: `_saved.py` unpacks only into new, empty tensors.
         with_tensor(empty, |empty| {
+            // SAFETY: `_saved.py` unpacks only into new, empty tensors.
             self.0.unpack(unsafe { TensorSlot::new(empty) })
         })
     }
