@@ -22,6 +22,7 @@ ROWS, WIDTH = 256, 16
 BUDGET_SHARE = 0.5
 # The first replays are timed again, and may be planned again.
 SETTLING_STEPS = 3
+TIMED_REPLAYS = 9
 LINE = "{:8} {:8} {:>6} {:>15} {:>7} {:>7} {:>10}"
 HEADINGS = "planner,weights,depth,plain us/layer,warmup,replay,moved MiB"
 
@@ -61,7 +62,10 @@ def measure(planner: str, weights: str, depth: int, rounds: int) -> str:
         warmups.append(step_seconds(session, model) / plains[-1])
         for _ in range(SETTLING_STEPS):
             step_seconds(session, model)
-        replays.append(step_seconds(session, model) / plains[-1])
+        replays += [
+            step_seconds(session, model) / step_seconds(PLAIN, model)
+            for _ in range(TIMED_REPLAYS)
+        ]
         stats = session.stats()
         session.close()
         moved = stats.offloaded_bytes + stats.recomputed_bytes
