@@ -118,9 +118,11 @@ def draw(frontier: Frontier, path: Path) -> None:
     figure = Figure(figsize=(6.4, 3.6), layout="constrained")
     axes = figure.subplots()
     for (label, rows), marker in zip(lines.items(), "so^", strict=False):
-        points = sorted((row["peak_mib"], row["time_ratio"]) for row in rows)
+        points = sorted((row["peak_mib"], row["median_ratio"]) for row in rows)
         axes.plot(*zip(*points, strict=True), marker=marker, label=label)
-    axes.set(xlabel="peak memory, MiB", ylabel="step time, against plain", xlim=0)
+    axes.set(
+        xlabel="peak memory, MiB", ylabel="median step time, against plain", xlim=0
+    )
     axes.grid(alpha=0.3)
     axes.legend()
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": "ebbtide"}):
