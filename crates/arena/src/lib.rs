@@ -23,6 +23,7 @@ mod global;
 mod mapping;
 mod overhead;
 mod pages;
+mod resident;
 
 pub use arena::{Arena, ArenaUsage, Lease};
 pub use overhead::Overhead;

@@ -3,8 +3,9 @@
 use std::time::{Duration, Instant};
 
 use crate::Arena;
+use crate::resident::ResidentMemory;
 
-/// A reading costs a few system calls, so it is reused for this long.
+/// A reading costs system calls, so it is reused for this long.
 const READING_LIFE: Duration = Duration::from_millis(10);
 
 /// Measures what no tensor accounts for: graph nodes, kernels compiled at first use, the trace.
@@ -13,6 +14,7 @@ const READING_LIFE: Duration = Duration::from_millis(10);
 /// the arena sheds as much, so that the process's total can stay where it was.
 pub struct Overhead<'a> {
     arena: &'a Arena,
+    resident: ResidentMemory,
     /// `None` between steps.
     baseline: Option<i64>,
     bytes: usize,
@@ -25,6 +27,7 @@ impl<'a> Overhead<'a> {
     pub fn new(arena: &'a Arena) -> Self {
         Self {
             arena,
+            resident: ResidentMemory::default(),
             baseline: None,
             bytes: 0,
             highest: 0,
@@ -57,7 +60,7 @@ impl<'a> Overhead<'a> {
 
     fn read_outside(&mut self) -> i64 {
         self.read_at = Instant::now();
-        let process = memory_stats::memory_stats().map_or(0, |stats| stats.physical_mem);
+        let process = self.resident.bytes().unwrap_or(0);
         process.saturating_sub(self.arena.resident_bytes()) as i64
     }
 }

@@ -1,0 +1,40 @@
+//! The process's resident memory.
+
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+
+/// Keeps its file open: opening it for each reading slows a step that is bound by dispatch.
+#[derive(Default)]
+pub(crate) struct ResidentMemory {
+    /// With the process that opened it, which it goes on describing after a fork.
+    statm: Option<(u32, File)>,
+}
+
+impl ResidentMemory {
+    /// It is `None` without `/proc`.
+    pub(crate) fn bytes(&mut self) -> Option<usize> {
+        let process = std::process::id();
+        let (_, statm) = match &mut self.statm {
+            Some(open) if open.0 == process => open,
+            other => other.insert((process, File::open("/proc/self/statm").ok()?)),
+        };
+        let mut line = [0; 64];
+        let length = statm.read_at(&mut line, 0).ok()?;
+        let pages = str::from_utf8(&line[..length]).ok()?.split(' ').nth(1)?;
+        Some(pages.parse::<usize>().ok()? * rustix::param::page_size())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_file_from_another_process_is_opened_again() {
+        let inherited = (std::process::id() + 1, File::open("/dev/null").unwrap());
+        let mut resident = ResidentMemory {
+            statm: Some(inherited),
+        };
+        assert!(resident.bytes() > Some(0));
+    }
+}
