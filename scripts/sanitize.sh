@@ -18,9 +18,10 @@ shim() {
     "$python" -c "from ebbtide import _shim; _shim.library()"
     # ASan must load first, and must find libstdc++ then to intercept exceptions.
     # Python and torch never free their globals, so leaks are left to tests/test_faults.py.
+    # The quarantine keeps freed memory resident, so the test of resident memory cannot hold.
     LD_PRELOAD="$(g++ -print-file-name=libasan.so) $(g++ -print-file-name=libstdc++.so)" \
         ASAN_OPTIONS=detect_leaks=0 UBSAN_OPTIONS=print_stacktrace=1 \
-        "$python" -m pytest -q --capture=sys "$@"
+        "$python" -m pytest -q --capture=sys -k "not test_ram_really_falls" "$@"
 }
 
 crates() {
