@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 import transformers
+from fused import fuse
 from torch import nn
 
 Batches = Callable[[int], dict[str, Any]]
@@ -20,6 +21,10 @@ class Workload:
     blocks: list[nn.Module]
     batch: Batches
     batch_size: int
+    # Whether the session is given the model, so that it may rerun the blocks.
+    offers_blocks: bool = False
+    # The size of the step that comes before any measurement.
+    first_batch_size: int = 1
 
 
 def token_batches(vocabulary: int, length: int, **options: bool) -> Batches:
@@ -61,6 +66,20 @@ def changing_llama() -> Workload:
         return token_batches(1024, length, use_cache=False)(size)
 
     return replace(workload, batch=batch)
+
+
+def compiled_llama() -> Workload:
+    workload = WORKLOADS["llama"]()
+    for layer in workload.blocks:
+        layer.compile(dynamic=False)
+    # The compiler's own memory is no part of a step's peak.
+    return replace(workload, offers_blocks=True, first_batch_size=workload.batch_size)
+
+
+def fused_llama() -> Workload:
+    workload = WORKLOADS["llama"]()
+    fuse(workload.model)
+    return replace(workload, offers_blocks=True)
 
 
 def distilgpt2() -> Workload:
@@ -141,6 +160,8 @@ WORKLOADS: dict[str, Callable[[], Workload]] = {
     "llama": lambda: small_llama(width=256, depth=12, length=256, batch_size=8),
     "dispatch-bound": lambda: small_llama(width=32, depth=8, length=8, batch_size=1),
     "changing-llama": changing_llama,
+    "compiled-llama": compiled_llama,
+    "fused-llama": fused_llama,
     "distilgpt2": distilgpt2,
     "resnet50": resnet50,
     "bert": bert,

@@ -82,9 +82,10 @@ def load_workload(spec: str) -> Workload:
 
 def make_scope(variant: Variant, workload: Workload) -> Any:
     for block in workload.blocks[: variant.checkpointed_blocks]:
-        block.forward = functools.partial(
-            checkpoint, block.forward, use_reentrant=False
-        )
+        # Around the compiler, not inside it, which would change the gradients' bits.
+        entry = "_compiled_call_impl" if block._compiled_call_impl else "forward"
+        call = getattr(block, entry)
+        setattr(block, entry, functools.partial(checkpoint, call, use_reentrant=False))
     if variant.budget_mib is None:
         return contextlib.nullcontext()
     from ebbtide import OffloadConfig, OffloadSession
@@ -92,7 +93,8 @@ def make_scope(variant: Variant, workload: Workload) -> Any:
     return OffloadSession(
         OffloadConfig(
             max_resident_activation_mb=variant.budget_mib, planner=variant.planner
-        )
+        ),
+        model=workload.model if workload.offers_blocks else None,
     )
 
 
@@ -118,7 +120,7 @@ def serve(variant: Variant) -> None:
     model = workload.model.train()
     for weight in model.parameters():
         weight.data = weight.data.clone()  # Loaded weights may be file mappings.
-    model(**workload.batch(1)).loss.backward()
+    model(**workload.batch(workload.first_batch_size)).loss.backward()
     trained = [weight for weight in model.parameters() if weight.grad is not None]
     gradient_mib = sum(weight.nbytes for weight in trained) / MIB
     model.zero_grad(set_to_none=variant.set_to_none)

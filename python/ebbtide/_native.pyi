@@ -1,4 +1,4 @@
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from os import PathLike
 from types import TracebackType
 from typing import Any, TypeAlias, TypeVar
@@ -11,6 +11,14 @@ VERSION: str
 def shim_sources() -> list[tuple[str, str]]: ...
 def swapped_bytes() -> int: ...
 def run_cli(arguments: list[str]) -> int: ...
+def call_block(
+    call: object,
+    name: str,
+    inputs: Sequence[object],
+    state: Sequence[object],
+    weights: Sequence[object],
+    run: Callable[[bool], tuple[_Result, Sequence[object]]],
+) -> _Result: ...
 def call_skipping(
     function: Callable[..., _Result], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> _Result: ...

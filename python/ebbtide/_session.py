@@ -6,12 +6,19 @@ import functools
 import os
 import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Literal, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Literal, ParamSpec, TypeVar
 
 from . import _native, _shim
 from ._config import OffloadConfig, to_native
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from ._blocks import Watcher
+
+    Blocks = Literal["auto"] | Iterable[nn.Module | type[nn.Module]]
 
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
@@ -25,7 +32,7 @@ _entered = _Entered()
 
 
 class OffloadWarning(RuntimeWarning):
-    """A step could not keep its budget. Its results are still right."""
+    """A step could not keep its budget, or costs more than it need. It is still right."""
 
 
 @dataclass(frozen=True)
@@ -69,12 +76,25 @@ class OffloadSession(_native.Scope):
     """Holds each step that is wrapped in ``with session:`` to a memory budget.
 
     The first step is traced, and later ones replay a plan made from that trace.
+
+    Args:
+        config: The settings.
+        model: Lets a plan rerun whole calls of this model's blocks, which is the only
+            way to recompute what compiled layers and custom Functions save. A rerun
+            repeats the block's Python, hooks included.
+        blocks: ``"auto"`` takes the model's repeated layers. Or give modules or classes.
     """
 
-    # The inherited `__exit__` uses this and `_warn`.
+    # The inherited `__exit__` uses this, `_left` and `_warn`.
     _entered = _entered
 
-    def __init__(self, config: OffloadConfig | None = None) -> None:
+    def __init__(
+        self,
+        config: OffloadConfig | None = None,
+        *,
+        model: nn.Module | None = None,
+        blocks: Blocks = "auto",
+    ) -> None:
         config = OffloadConfig() if config is None else config
         if not isinstance(config, OffloadConfig):
             raise TypeError(
@@ -82,6 +102,11 @@ class OffloadSession(_native.Scope):
                 "such as OffloadConfig(max_resident_activation_mb=4096)"
             )
         self._config = config
+        self._watcher: Watcher | None = None
+        if model is not None:
+            self._watch_blocks(model, blocks)
+        elif blocks != "auto":
+            raise ValueError("blocks were given with no model; give model= too")
         self._native = _native.Session(to_native(config), _shim.library())
 
     @staticmethod
@@ -109,19 +134,35 @@ class OffloadSession(_native.Scope):
     def close(self) -> None:
         """Return the session's memory and files, once no live graph needs them."""
         self._native.close()
+        self._left(has_succeeded=False)
+        self._watcher = None
 
     def __enter__(self) -> OffloadSession:
         outer = _entered.session
         try:
             self._native.enter()
             _entered.session = self
+            if self._watcher:
+                self._watcher.wrap()
         except BaseException:
             # Ctrl-C can strike once the step has begun, and then `__exit__` never runs.
             if outer is None:
                 _entered.session = None
                 self._native.abandon()
+                self._left(has_succeeded=False)
             raise
         return self
+
+    def _watch_blocks(self, model: nn.Module, blocks: Blocks) -> None:
+        from ._blocks import Watcher
+
+        self._watcher = Watcher(model, blocks)
+
+    def _left(self, has_succeeded: bool) -> None:
+        if self._watcher:
+            self._watcher.unwrap()
+            if has_succeeded and (advice := self._watcher.advice()):
+                warnings.warn(advice, OffloadWarning, stacklevel=2)
 
     def _warn(self, message: str) -> None:
         warnings.warn(message, OffloadWarning, stacklevel=2)

@@ -28,6 +28,8 @@
 //! ```
 
 mod active;
+#[doc(hidden)]
+pub mod blocks;
 mod capture;
 mod config;
 mod error;
@@ -38,6 +40,8 @@ mod runtime;
 mod session;
 
 pub use active::skip_offload;
+#[cfg(feature = "tch")]
+pub use blocks::closure::{BlockOutputs, block};
 pub use config::OffloadConfig;
 pub use ebbtide_executor::{
     Departure, ExecutorError, Mode, Stats, UnmovableBytes, Verify, Warning,

@@ -103,8 +103,12 @@ impl Runtime {
         })
     }
 
+    pub(crate) fn is_capturing(&self) -> bool {
+        self.sink.is_capturing()
+    }
+
     pub(crate) fn begin_step(&self) -> Result<RunningStep, Error> {
-        if self.sink.is_capturing() {
+        if self.is_capturing() {
             return Err(CudaError::Capturing.into());
         }
         let step = self.engine.enter()?;

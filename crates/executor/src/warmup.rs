@@ -37,6 +37,20 @@ impl WarmupExecutor {
 
     /// Gives the recording, once the pager has ended the step with these measurements.
     pub fn finish(&self, measurements: &mut Measurements) -> (Trace, Guide) {
+        let (recorder, seconds) = self.take_recorder(measurements);
+        recorder.finish(&seconds)
+    }
+
+    /// The same, with a trace for each way to rerun the step's blocks.
+    pub(crate) fn finish_with_blocks(
+        &self,
+        measurements: &mut Measurements,
+    ) -> Vec<(Trace, Guide)> {
+        let (recorder, seconds) = self.take_recorder(measurements);
+        recorder.finish_with_blocks(&seconds)
+    }
+
+    fn take_recorder(&self, measurements: &mut Measurements) -> (TraceRecorder, Vec<f64>) {
         let mut recorder = std::mem::take(&mut *self.recorder.lock());
         recorder.record_memory(measurements.last_op_peak);
         let seconds = measurements.op_seconds(recorder.op_count());
@@ -45,14 +59,14 @@ impl WarmupExecutor {
             // One checksum as it is dropped, and one after its rerun.
             seconds_per_saved_byte: 2.0 * measurements.checksum_seconds_per_byte(),
         });
-        recorder.finish(&seconds)
+        (recorder, seconds)
     }
 }
 
 impl Executor for WarmupExecutor {
     fn on_event(&self, event: Event<'_>) -> Result<(), ExecutorError> {
-        let last_op_memory =
-            matches!(event, Event::OpBegin { .. }).then(|| self.pager.next_op_memory());
+        let begins_op = matches!(event, Event::OpBegin { .. } | Event::BlockBegin { .. });
+        let last_op_memory = begins_op.then(|| self.pager.next_op_memory());
         let outcome = self.inner.on_event(event);
         let let_go = self.pager.take_out_of_reach();
 

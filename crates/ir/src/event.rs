@@ -38,6 +38,10 @@ pub struct Repeatable<'a> {
     pub target: Option<StorageRef>,
 }
 
+/// One call of a block, such as a layer. No two in a step have the same number.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct BlockCall(pub u32);
+
 /// One fact about a running step.
 ///
 /// Only saved storages ever move, so `Used`, `Written` and `Died` matter for those alone.
@@ -57,10 +61,40 @@ pub enum Event<'a> {
     ///
     /// Only a framework that sends `Repeatable` needs to send this.
     Overwriting(StorageRef),
+    /// A storage is handed to code that could write it with no `Overwriting`.
+    Exposing(StorageRef),
     /// The op that last began has been issued.
     OpEnd {
         /// One entry per result: `None` for one with no storage on the managed device.
         outputs: &'a [Option<StorageRef>],
+    },
+    /// A block is about to be called, and can be captured and run again as one op. The ops inside
+    /// it are reported as usual. Blocks do not nest.
+    BlockBegin {
+        /// Which call this is.
+        call: BlockCall,
+        /// The same from step to step, and unlike any op's.
+        name: &'a str,
+        /// The storages that its recipe takes, each once.
+        inputs: &'a [StorageRef],
+    },
+    /// The `Saved` event that comes next is for a save that a block made. The call may have ended.
+    SavingInBlock {
+        /// The call that made it.
+        call: BlockCall,
+        /// The number of its recipe's result that gives this storage again.
+        position: usize,
+        /// The storage.
+        storage: StorageRef,
+    },
+    /// A block has returned, or has failed.
+    BlockEnd {
+        /// The call that began last.
+        call: BlockCall,
+        /// The storages that it returns on the managed device.
+        outputs: &'a [StorageRef],
+        /// False if it did anything that a rerun must not do again.
+        is_repeatable: bool,
     },
     /// This many bytes are about to be allocated: the last chance to make room for them.
     Allocating(Bytes),

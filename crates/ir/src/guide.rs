@@ -22,6 +22,8 @@ pub struct OpGuide {
     pub name: String,
     /// The storage of each output: `None` for one that the trace does not hold.
     pub outputs: SmallVec<[Option<StorageId>; 2]>,
+    /// The same for the inputs of a block, and empty for any other op.
+    pub block_inputs: Vec<Option<StorageId>>,
 }
 
 /// A save or a use, and where among the ops it happened.

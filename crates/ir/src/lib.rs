@@ -37,7 +37,7 @@ mod units;
 mod violation;
 
 pub use check::{Plan, check};
-pub use event::{Event, Obstacle, Repeatable, StorageKey, StorageRef};
+pub use event::{BlockCall, Event, Obstacle, Repeatable, StorageKey, StorageRef};
 pub use file::{FORMAT, FileError, MAX_FILE_BYTES};
 pub use guide::{Anchor, AnchorKind, Guide, OpGuide};
 pub use schedule::{Action, ActionKind, Limits, OpActions, Phase, ResidencySchedule};

@@ -9,7 +9,7 @@
 
 namespace ebbtide::abi {
 
-constexpr uint32_t kAbiVersion = 3;
+constexpr uint32_t kAbiVersion = 4;
 using Error = const char*;
 
 // A CUDA device's index, or this.
@@ -19,6 +19,13 @@ constexpr int32_t kCpu = -1;
 struct Storage {
   void* key;
   uint64_t bytes;
+};
+
+// Where a save was made: in which call of a block, and after how many others there.
+struct Place {
+  static constexpr uint32_t kNoBlock = UINT32_MAX;
+  uint32_t call = kNoBlock;
+  uint32_t position = 0;
 };
 
 enum class Obstacle : uint32_t { kSmall, kSkipped, kTagged, kNotDense };
@@ -44,10 +51,10 @@ struct Callbacks {
   bool (*is_audited)(const char* name, const char* overload);
   Error (*repeatable)(const void* listener, const Storage* inputs, size_t count, Storage target);
   // It goes to everyone who has the barrier up too, and `listener` may be null.
-  Error (*overwriting)(const void* listener, Storage storage);
+  Error (*overwriting)(const void* listener, Storage storage, bool is_certain);
   Error (*op_end)(const void* listener, const Storage* outputs, size_t count);
   Error (*gradient_kept)(const void* listener, Storage gradient);
-  Error (*saved)(const void* listener, Storage storage, uint64_t left_out);
+  Error (*saved)(const void* listener, Storage storage, uint64_t left_out, Place place);
   Error (*unmovable)(const void* listener, Storage storage, Obstacle obstacle);
   Error (*used)(const void* listener, void* key, uint64_t left_out);
   Error (*save_dropped)(const void* listener, void* key);
@@ -55,12 +62,14 @@ struct Callbacks {
   void (*drop_listener)(const void* listener);
 };
 
+struct BlockTable;
 struct ManualTable;
 
 // What Rust calls.
 struct Table {
   uint32_t abi_version;
   const ManualTable* manual;
+  const BlockTable* blocks;
   Error (*install)(const Callbacks* callbacks);
   Error (*serve_cpu_from)(size_t smallest_bytes);
   Error (*enter)(const void* listener, int32_t device, uint64_t min_bytes, bool watch_ops);

@@ -85,19 +85,21 @@ abi::Error hold(void* keeper, const at::Tensor* tensor, void** result) {
 }
 
 // Python cannot take a new tensor from here, so a defined one is turned into an alias.
+void give_tensor(at::Tensor tensor, at::Tensor* into) {
+  if (!into->defined()) {
+    *into = std::move(tensor);
+    return;
+  }
+  into->unsafeGetTensorImpl()->shallow_copy_from(tensor.getIntrusivePtr());
+  if (!tensor.is_inference()) {
+    into->unsafeGetTensorImpl()->set_version_counter(tensor.unsafeGetTensorImpl()->version_counter());
+  }
+}
+
 abi::Error unpack(void* hold, at::Tensor* into) {
   return guarded([&] {
     c10::impl::ExcludeDispatchKeyGuard unseen(c10::python_ks);
-    at::Tensor tensor = as<Hold>(hold).unpack();
-    if (!into->defined()) {
-      *into = std::move(tensor);
-      return;
-    }
-    into->unsafeGetTensorImpl()->shallow_copy_from(tensor.getIntrusivePtr());
-    if (!tensor.is_inference()) {
-      into->unsafeGetTensorImpl()->set_version_counter(
-          tensor.unsafeGetTensorImpl()->version_counter());
-    }
+    give_tensor(as<Hold>(hold).unpack(), into);
   });
 }
 

@@ -68,6 +68,7 @@ void end_opaque(Step& step, const at::RecordFunction& call, Opaque range) {
     for_each_tensor(call.outputs(), [&](const at::Tensor& tensor) {
       outputs.push_back(storage_on(step.device, tensor));
     });
+    note_block_results(outputs);
     step.latch(rust->op_end(step.listener, outputs.data(), outputs.size()));
   } else if (range.leaf) {
     const at::Tensor& gradient = range.leaf->grad();
@@ -87,7 +88,7 @@ void begin_range(const std::shared_ptr<Step>& step, const at::RecordFunction& ca
     return;
   }
   if (step->has_python_saves && !c10::impl::TorchDispatchModeTLS::any_modes_set()) {
-    adopt_python_saves(step, call);
+    adopt_python_saves(step, call.inputs());
   }
   if (op) {
     begin_operator(*step, call, *op);
@@ -107,6 +108,7 @@ std::unique_ptr<at::ObserverContext> on_begin(const at::RecordFunction& call) {
   step->latch(guarded([&] {
     const Operator* op = find_operator(call);
     if (!opaque.is_op) begin_range(step, call, op);
+    if (op) note_block_op(call, *op);
     announce_writes(step.get(), call, op);
   }));
   return nullptr;
@@ -114,7 +116,7 @@ std::unique_ptr<at::ObserverContext> on_begin(const at::RecordFunction& call) {
 
 void on_end(const at::RecordFunction& call, at::ObserverContext*) {
   if (&call == hookable_function) hookable_function = nullptr;
-  if (&call == custom_function) custom_function = nullptr;
+  if (&call == custom_function) note_function_end(*std::exchange(custom_function, nullptr));
   if (&call != opaque.call) return;
   Opaque range = std::exchange(opaque, {});
   if (std::shared_ptr<Step> step = Step::current()) {
@@ -123,6 +125,8 @@ void on_end(const at::RecordFunction& call, at::ObserverContext*) {
 }
 
 }  // namespace
+
+bool is_between_ops() { return !opaque.call && !custom_function; }
 
 at::RecordFunctionCallback op_watcher() {
   return at::RecordFunctionCallback(on_begin, on_end)

@@ -10,12 +10,15 @@
 #include <torch/csrc/autograd/python_function.h>
 #elif defined(EBBTIDE_PYTHON)
 extern "C" int PyGILState_Check();
+extern "C" void* PyEval_SaveThread();
+extern "C" void PyEval_RestoreThread(void*);
 #endif
 
 #include <c10/util/ScopeExit.h>
 
 #include <map>
 #include <numeric>
+#include <span>
 #include <unordered_set>
 
 #include "shim.h"
@@ -29,6 +32,17 @@ bool holds_the_gil() {
 #else
   return false;
 #endif
+}
+
+void without_the_gil(void (*work)(void*), void* context) {
+#ifdef EBBTIDE_PYTHON
+  if (holds_the_gil()) {
+    auto* thread = PyEval_SaveThread();
+    work(context);
+    return PyEval_RestoreThread(thread);
+  }
+#endif
+  work(context);
 }
 
 #ifdef EBBTIDE_ADOPTS
@@ -106,7 +120,8 @@ NodePointer python_node_of(const at::Tensor& input) {
 
 // Needs the GIL. Says whether the save is settled, one way or the other.
 bool adopt(const std::shared_ptr<Step>& step, const NodePointer& node,
-           torch::autograd::SavedVariable& saved) {
+           std::span<torch::autograd::SavedVariable> saves_from_here) {
+  torch::autograd::SavedVariable& saved = saves_from_here.front();
   std::optional<at::Tensor> tensor = saved.get_raw_data();
   if (!tensor || !tensor->defined() || is_parameter(*tensor) || !is_dense(*tensor)) return true;
   if (!is_plain(*tensor)) {
@@ -116,7 +131,12 @@ bool adopt(const std::shared_ptr<Step>& step, const NodePointer& node,
     return false;
   } else if (!guarded([&] { saved.unpack(node); })) {
     // One that fails to unpack has been written since, and stays for backward to say so.
-    saved.register_hooks(make_save(step));
+    // Autograd asks for no hooks for a `None`.
+    auto count = std::ranges::count_if(saves_from_here, [](const auto& later) {
+      std::optional<at::Tensor> data = later.get_raw_data();
+      return !data || data->defined();
+    });
+    saved.register_hooks(make_save(step, place_of_function_save(node->sequence_nr(), count)));
   }
   return true;
 }
@@ -131,7 +151,7 @@ bool adopt(const std::shared_ptr<Step>& step, Waiting& function) {
     std::iota(function.unsettled->begin(), function.unsettled->end(), 0);
   }
   std::erase_if(*function.unsettled, [&](size_t index) {
-    return index >= saves.size() || adopt(step, node, saves[index]);
+    return index >= saves.size() || adopt(step, node, std::span(saves).subspan(index));
   });
   return function.unsettled->empty();
 }
@@ -158,11 +178,11 @@ bool may_hook_python_function(const at::RecordFunction& call) {
   });
 }
 
-void adopt_python_saves(const std::shared_ptr<Step>& step, const at::RecordFunction& call) {
+void adopt_python_saves(const std::shared_ptr<Step>& step, c10::ArrayRef<const c10::IValue> results) {
   if (std::exchange(is_adopting, true)) return;
   auto done = c10::make_scope_exit([] { is_adopting = false; });
   auto now = [&] { return step->saves + nodes_seen.size(); };
-  for_each_tensor(call.inputs(), [&](const at::Tensor& input) {
+  for_each_tensor(results, [&](const at::Tensor& input) {
     NodePointer node = python_node_of(input);
     if (!node || step->skips(*node) || !nodes_seen.insert(node->sequence_nr()).second) return;
     waiting.emplace(now(), Waiting{weaken(node), now()});
@@ -181,14 +201,15 @@ void adopt_python_saves(const std::shared_ptr<Step>& step, const at::RecordFunct
 
 void forget_python_saves() {
   waiting.clear();
+  forget_function_ends();
   if (!nodes_seen.empty()) nodes_seen = {};
 }
 #else
 bool has_weak_references(PyObject*) { return false; }
 bool is_module_weight(const at::TensorBase&) { return false; }
 bool may_hook_python_function(const at::RecordFunction&) { return false; }
-void adopt_python_saves(const std::shared_ptr<Step>&, const at::RecordFunction&) {}
-void forget_python_saves() {}
+void adopt_python_saves(const std::shared_ptr<Step>&, c10::ArrayRef<const c10::IValue>) {}
+void forget_python_saves() { forget_function_ends(); }
 #endif
 
 }  // namespace ebbtide

@@ -174,7 +174,7 @@ at::Tensor operand(const View& view, abi::Storage input, const Detour& detour) {
 
 abi::Error run_recipe(const void* captured, int64_t stream, const abi::Storage* inputs, size_t count,
                       abi::Storage* results, size_t* result_count, bool* ran_out_of_memory) {
-  auto run = [&] {
+  return guarded_rerun(ran_out_of_memory, [&] {
     const Recipe& recipe = *static_cast<const Recipe*>(captured);
     Detour detour(recipe.device, stream);
     std::vector<c10::IValue> stack = recipe.arguments;
@@ -196,14 +196,6 @@ abi::Error run_recipe(const void* captured, int64_t stream, const abi::Storage* 
       abi::Storage result = results[(*result_count)++] = storage_on(recipe.device, tensor);
       if (result.key) pin(result.key);
     });
-  };
-  return guarded([&] {
-    try {
-      run();
-    } catch (const c10::OutOfMemoryError&) {
-      *ran_out_of_memory = reload_ran_out_of_memory = true;
-      throw;
-    }
   });
 }
 

@@ -37,7 +37,7 @@ bool is_custom_code_unpacking() {
 
 class Save final : public SavedVariableHooks {
  public:
-  explicit Save(std::shared_ptr<Step> step) : step_(std::move(step)) {}
+  Save(std::shared_ptr<Step> step, abi::Place place) : step_(std::move(step)), place_(place) {}
 
   void call_pack_hook(const at::Tensor& tensor) override {
     version_ = tensor._version();
@@ -55,7 +55,7 @@ class Save final : public SavedVariableHooks {
     step_->saves += is_counted;
     if (storage.key) {
       key_ = storage.key;
-      raise_if(rust->saved(step_->listener, storage, step_->saves_left_out.exchange(0)));
+      raise_if(rust->saved(step_->listener, storage, step_->saves_left_out.exchange(0), place_));
     } else {
       std::exchange(step_, nullptr)->saves_left_out += is_counted;
     }
@@ -110,7 +110,7 @@ class Save final : public SavedVariableHooks {
     TORCH_CHECK_WITH(OutOfMemoryError, !(error && reload_ran_out_of_memory), error);
     raise_if(error);
     if (is_custom_code_unpacking()) {
-      raise_if(rust->overwriting(step_->listener, storage_on(step_->device, alias)));
+      raise_if(rust->overwriting(step_->listener, storage_on(step_->device, alias), false));
     }
     report_end_of_backward();
     return alias;
@@ -127,6 +127,7 @@ class Save final : public SavedVariableHooks {
   }
 
   std::shared_ptr<Step> step_;
+  const abi::Place place_;
   at::Tensor held_;
   std::optional<c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>> input_;
   int64_t version_ = 0;
@@ -168,14 +169,17 @@ struct HookingEngine final : ForwardingEngine {
     // Checkpointing's hooks and the user's own come first.
     if (auto theirs = previous.get_default_saved_variable_hooks()) return theirs;
     if (auto manual = make_region_save()) return manual;
-    std::shared_ptr<Step> step = Step::current();
     // A dispatch mode, such as the compiler's tracer, would see the alias being made.
-    if (!step || c10::impl::TorchDispatchModeTLS::any_modes_set()) return nullptr;
+    if (c10::impl::TorchDispatchModeTLS::any_modes_set()) return nullptr;
+    if (auto collector = make_rerun_save()) return collector;
+    std::shared_ptr<Step> step = Step::current();
+    if (!step) return nullptr;
+    abi::Place place = count_block_save();
     if (holds_the_gil()) {
       step->has_python_saves = true;
       if (!hookable_function) return nullptr;
     }
-    return make_save(std::move(step));
+    return make_save(std::move(step), place);
   }
 };
 
@@ -186,8 +190,8 @@ void install_engine() {
 
 }  // namespace
 
-std::unique_ptr<SavedVariableHooks> make_save(std::shared_ptr<Step> step) {
-  return std::make_unique<Save>(std::move(step));
+std::unique_ptr<SavedVariableHooks> make_save(std::shared_ptr<Step> step, abi::Place place) {
+  return std::make_unique<Save>(std::move(step), place);
 }
 
 }  // namespace ebbtide

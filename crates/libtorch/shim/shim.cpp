@@ -12,6 +12,9 @@
 #include "step.cpp"
 #include "storages.cpp"
 #include "writes.cpp"
+// These build on the others.
+#include "blocks.cpp"
+#include "collectives.cpp"
 
 namespace ebbtide {
 namespace {
@@ -31,6 +34,7 @@ extern "C" __attribute__((visibility("default"))) const abi::Table* ebbtide_shim
   static const abi::Table table = {
       .abi_version = abi::kAbiVersion,
       .manual = &manual::table,
+      .blocks = &blocks::table,
       .install = install,
       .serve_cpu_from = serve_cpu_from,
       .enter = enter,

@@ -51,6 +51,7 @@ class Step {
   std::atomic<bool> has_python_saves = false;
   std::atomic<uint64_t> saves = 0;
   std::atomic<uint64_t> saves_left_out = 0;
+  std::atomic<uint32_t> blocks = 0;
   // The latest backward pass whose end will be reported.
   std::atomic<int> awaited_backward = -1;
 
@@ -131,17 +132,35 @@ void announce_writes(Step* step, const at::RecordFunction& call, const Operator*
 // manual.cpp
 std::unique_ptr<torch::autograd::SavedVariableHooks> make_region_save();
 
+// blocks.cpp. The notes do nothing unless this thread is in the first call of a block.
+bool is_rerunning_block();
+std::unique_ptr<torch::autograd::SavedVariableHooks> make_rerun_save();
+abi::Place count_block_save();
+void note_block_op(const at::RecordFunction& call, const Operator& op);
+void note_block_results(const Storages& results);
+void note_block_write(abi::Storage storage);
+// A custom function saves last of all, so its end gives the places of saves that are found later.
+void note_function_end(const at::RecordFunction& call);
+abi::Place place_of_function_save(uint64_t function, uint32_t saves_from_here);
+void forget_function_ends();
+
+// collectives.cpp
+void guard_collectives();
+
 // ops.cpp
+bool is_between_ops();
 at::RecordFunctionCallback op_watcher();
 
 // saves.cpp
-std::unique_ptr<torch::autograd::SavedVariableHooks> make_save(std::shared_ptr<Step> step);
+std::unique_ptr<torch::autograd::SavedVariableHooks> make_save(std::shared_ptr<Step> step,
+                                                               abi::Place place = {});
 
 // python.cpp
 bool holds_the_gil();
+void without_the_gil(void (*work)(void*), void* context);
 bool is_module_weight(const at::TensorBase& tensor);
 bool may_hook_python_function(const at::RecordFunction& call);
-void adopt_python_saves(const std::shared_ptr<Step>& step, const at::RecordFunction& call);
+void adopt_python_saves(const std::shared_ptr<Step>& step, c10::ArrayRef<const c10::IValue> results);
 void forget_python_saves();
 bool has_weak_references(PyObject* object);
 
@@ -209,6 +228,18 @@ abi::Error guarded(Work&& work) noexcept {
   } catch (...) {
     return "libtorch threw an exception of an unknown type";
   }
+}
+
+// The same, and it tells a full device from a recipe's own fault.
+abi::Error guarded_rerun(bool* ran_out_of_memory, auto&& work) noexcept {
+  return guarded([&] {
+    try {
+      work();
+    } catch (const c10::OutOfMemoryError&) {
+      *ran_out_of_memory = reload_ran_out_of_memory = true;
+      throw;
+    }
+  });
 }
 
 // Rust's frames are gone by now, so its error may become an exception.

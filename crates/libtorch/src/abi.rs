@@ -3,11 +3,11 @@
 use std::ffi::{CStr, c_char, c_void};
 use std::ptr;
 
-use ebbtide_ir::{Bytes, Obstacle, StorageKey, StorageRef};
+use ebbtide_ir::{BlockCall, Bytes, Obstacle, StorageKey, StorageRef};
 
 use crate::ShimError;
 
-pub(crate) const ABI_VERSION: u32 = 3;
+pub(crate) const ABI_VERSION: u32 = 4;
 pub(crate) const CPU: i32 = -1;
 pub(crate) const OBSTACLES: [Obstacle; 4] = [
     Obstacle::Small,
@@ -58,6 +58,19 @@ impl From<StorageRef> for Storage {
 }
 
 #[repr(C)]
+#[derive(Clone, Copy)]
+pub(crate) struct Place {
+    call: u32,
+    position: u32,
+}
+
+impl Place {
+    pub(crate) fn get(self) -> Option<(BlockCall, usize)> {
+        (self.call != u32::MAX).then_some((BlockCall(self.call), self.position as usize))
+    }
+}
+
+#[repr(C)]
 #[derive(Clone, Copy, Default, PartialEq)]
 pub(crate) struct Stream {
     pub(crate) id: i64,
@@ -81,10 +94,10 @@ pub(crate) struct Callbacks {
         unsafe extern "C" fn(Listener, *const c_char, *const Storage, usize) -> Error,
     pub(crate) is_audited: unsafe extern "C" fn(*const c_char, *const c_char) -> bool,
     pub(crate) repeatable: unsafe extern "C" fn(Listener, *const Storage, usize, Storage) -> Error,
-    pub(crate) overwriting: unsafe extern "C" fn(Listener, Storage) -> Error,
+    pub(crate) overwriting: unsafe extern "C" fn(Listener, Storage, bool) -> Error,
     pub(crate) op_end: unsafe extern "C" fn(Listener, *const Storage, usize) -> Error,
     pub(crate) gradient_kept: unsafe extern "C" fn(Listener, Storage) -> Error,
-    pub(crate) saved: unsafe extern "C" fn(Listener, Storage, u64) -> Error,
+    pub(crate) saved: unsafe extern "C" fn(Listener, Storage, u64, Place) -> Error,
     pub(crate) unmovable: unsafe extern "C" fn(Listener, Storage, u32) -> Error,
     pub(crate) used: unsafe extern "C" fn(Listener, Key, u64) -> Error,
     pub(crate) save_dropped: unsafe extern "C" fn(Listener, Key) -> Error,
@@ -97,6 +110,7 @@ pub(crate) struct Callbacks {
 pub(crate) struct Table {
     pub(crate) abi_version: u32,
     pub(crate) manual: &'static crate::manual::abi::ManualTable,
+    pub(crate) blocks: &'static crate::blocks::abi::BlockTable,
     pub(crate) install: extern "C" fn(&'static Callbacks) -> Status,
     pub(crate) serve_cpu_from: unsafe extern "C" fn(usize) -> Status,
     pub(crate) enter: unsafe extern "C" fn(Listener, i32, u64, bool) -> Status,

@@ -47,7 +47,7 @@ pub struct TorchDevice {
     id: DeviceId,
     memory: Memory,
     min_bytes: Bytes,
-    reruns: TorchReruns,
+    pub(crate) reruns: TorchReruns,
     is_watching_ops: AtomicBool,
     moves_any_block: bool,
 }

@@ -10,6 +10,7 @@
 mod abi;
 mod audit;
 mod barrier;
+pub mod blocks;
 mod checksum;
 mod device;
 mod listener;

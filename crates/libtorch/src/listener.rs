@@ -132,11 +132,19 @@ unsafe extern "C" fn repeatable(
     }
 }
 
-unsafe extern "C" fn overwriting(listener: abi::Listener, storage: abi::Storage) -> abi::Error {
+unsafe extern "C" fn overwriting(
+    listener: abi::Listener,
+    storage: abi::Storage,
+    is_certain: bool,
+) -> abi::Error {
     // SAFETY: if there is a listener, the shim's step owns it throughout the call.
     let own = unsafe { listener.cast::<Listener>().as_ref() }.map(|it| &it.sink);
     guarded(|| {
-        let event = Event::Overwriting(storage.get().ok_or("a write has no storage")?);
+        let storage = storage.get().ok_or("a write has no storage")?;
+        let event = match is_certain {
+            true => Event::Overwriting(storage),
+            false => Event::Exposing(storage),
+        };
         let others = barrier::watchers(own);
         (own.into_iter().chain(&others)).try_for_each(|sink| sink.on_event(event))
     })
@@ -174,11 +182,19 @@ unsafe extern "C" fn saved(
     listener: abi::Listener,
     storage: abi::Storage,
     left_out: u64,
+    place: abi::Place,
 ) -> abi::Error {
     let report = |it: &Listener| {
         let storage = storage.get().ok_or("a save has no storage")?;
         it.device.add_save(storage);
         it.send_left_out(left_out)?;
+        if let Some((call, position)) = place.get() {
+            it.sink.on_event(Event::SavingInBlock {
+                call,
+                position,
+                storage,
+            })?;
+        }
         it.sink.on_event(Event::Saved(storage))
     };
     // SAFETY: the save keeps the step, and so the listener, alive.

@@ -10,7 +10,7 @@ use smallvec::SmallVec;
 
 use crate::checksum::{self, Fingerprint};
 use crate::saves::Saves;
-use crate::{DeviceId, EventSink, Shim, abi, barrier};
+use crate::{DeviceId, EventSink, Shim, abi, barrier, blocks};
 
 /// No audited op has more.
 const MOST_RESULTS: usize = 16;
@@ -29,13 +29,34 @@ pub(crate) struct Shared {
 }
 
 impl Shared {
-    fn stream(&self) -> Option<abi::Stream> {
+    pub(crate) fn stream(&self) -> Option<abi::Stream> {
         self.shim.current_stream(self.id).ok()
+    }
+
+    /// Counts the pins that a rerun's results came with.
+    pub(crate) fn take_results(
+        &self,
+        status: abi::Status,
+        ran_out_of_memory: bool,
+        results: &[abi::Storage],
+        stream: abi::Stream,
+    ) -> Result<Vec<Option<StorageRef>>, RecipeError> {
+        status.check().map_err(|error| match ran_out_of_memory {
+            true => RecipeError::OutOfMemory(error.into()),
+            false => RecipeError::Failed(error.into()),
+        })?;
+        let results: Vec<_> = results.iter().map(|result| result.get()).collect();
+        let mut saves = self.saves.lock();
+        (results.iter().flatten()).for_each(|&result| saves.add_result(result, stream));
+        Ok(results)
     }
 }
 
 impl Reruns for TorchReruns {
     fn capture(&self) -> Option<Box<dyn Recipe>> {
+        if let Some(block) = blocks::take_offered() {
+            return Some(block);
+        }
         let (stream, mut call) = (self.0.stream()?, ptr::null_mut());
         (self.0.shim.0.capture)(&mut call).check().ok()?;
         Some(Box::new(Captured {
@@ -100,6 +121,10 @@ impl Reruns for TorchReruns {
         checksum::compare(self.0.shim, &pairs, self.0.stream().unwrap_or_default())
     }
 
+    fn stand_aside(&self, wait: &mut dyn FnMut()) {
+        blocks::stand_aside(self.0.shim, wait);
+    }
+
     fn watch_writes(&self, on: bool) {
         if let Some(sink) = &*self.0.sink.lock() {
             barrier::watch(self.0.shim, sink, on);
@@ -136,14 +161,7 @@ impl Recipe for Captured {
                 &mut ran_out_of_memory,
             )
         };
-        status.check().map_err(|error| match ran_out_of_memory {
-            true => RecipeError::OutOfMemory(error.into()),
-            false => RecipeError::Failed(error.into()),
-        })?;
-        let results: Vec<_> = results[..count].iter().map(|result| result.get()).collect();
-        let mut saves = self.shared.saves.lock();
-        (results.iter().flatten()).for_each(|&result| saves.add_result(result, self.stream));
-        Ok(results)
+        (self.shared).take_results(status, ran_out_of_memory, &results[..count], self.stream)
     }
 }
 

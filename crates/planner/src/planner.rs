@@ -13,6 +13,12 @@ use crate::{
 pub trait Planner: Send + Sync {
     /// Proposes a schedule. [`plan`] checks it, so a mistake here is an error, never lost data.
     fn build(&self, trace: &Trace, limits: &Limits) -> Result<ResidencySchedule, PlanError>;
+
+    /// Whether it prefers a schedule that offloads less to a faster one. Whoever compares its
+    /// schedules for several traces of one step should do the same.
+    fn avoids_copies(&self) -> bool {
+        false
+    }
 }
 
 /// Builds a schedule and checks it. Limits that no planner could meet are refused first.

@@ -21,6 +21,10 @@ impl Planner for RecomputePlanner {
         let bound = bound_without_copies(&recipes, limits);
         schedule(&mut Search::new(&recipes, limits.budget), limits, bound)
     }
+
+    fn avoids_copies(&self) -> bool {
+        true
+    }
 }
 
 pub(crate) fn bound_without_copies(recipes: &Recipes, limits: &Limits) -> f64 {

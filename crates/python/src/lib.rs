@@ -2,6 +2,7 @@
 //!
 //! It links no libtorch, so that one wheel serves every torch and the command line needs none.
 
+mod blocks;
 mod errors;
 mod manual;
 mod planning;
@@ -16,6 +17,8 @@ mod _native {
     use pyo3::prelude::*;
     use pyo3::types::{PyDict, PyTuple};
 
+    #[pymodule_export]
+    use crate::blocks::call_block;
     #[pymodule_export]
     use crate::manual::{Allowance, SwapGroup, Swapped, Swapper, swapped_bytes};
     #[pymodule_export]

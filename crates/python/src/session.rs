@@ -51,12 +51,14 @@ impl Scope {
             ));
         }
         entered.setattr("session", py.None())?;
-        if error_type.is_some() {
-            Session::abandon(py);
-            return Ok(());
-        }
-        let finish = || replace_step(None).map_or(Ok(Vec::new()), Step::finish);
-        for warning in py.detach(finish).map_err(from_session)? {
+        let has_succeeded = error_type.is_none();
+        let finish = || match replace_step(None) {
+            Some(step) if has_succeeded => step.finish(),
+            _ => Ok(Vec::new()),
+        };
+        let outcome = py.detach(finish);
+        session.call_method1("_left", (has_succeeded,))?;
+        for warning in outcome.map_err(from_session)? {
             session.call_method1("_warn", (warning,))?;
         }
         Ok(())

@@ -1,6 +1,6 @@
 //! The framework's side of running ops again. It captures and calls, and decides nothing.
 
-use ebbtide_ir::{StorageKey, StorageRef};
+use ebbtide_ir::{Bytes, StorageKey, StorageRef};
 
 use crate::DeviceError;
 
@@ -9,8 +9,9 @@ use crate::DeviceError;
 /// Calls may send [`Allocating`](ebbtide_ir::Event::Allocating) and no other event. Only
 /// [`Self::capture`], [`Self::unpin`] and [`Self::unreserve`] may wait for a lock that the program can hold.
 pub trait Reruns: Send + Sync {
-    /// Captures the op whose [`Repeatable`](ebbtide_ir::Event::Repeatable) event this thread is
-    /// sending: all its arguments but the bytes of its inputs, and the random state.
+    /// Captures the op or block whose [`Repeatable`](ebbtide_ir::Event::Repeatable) or
+    /// [`BlockBegin`](ebbtide_ir::Event::BlockBegin) event this thread is sending: all its
+    /// arguments but the bytes of its inputs, and the random state.
     fn capture(&self) -> Option<Box<dyn Recipe>>;
 
     /// Keeps a live storage alive. Like a save, a pin does not stop it from moving.
@@ -47,6 +48,11 @@ pub trait Reruns: Send + Sync {
     /// While this is on, every write must send [`Overwriting`](ebbtide_ir::Event::Overwriting),
     /// on any thread and between steps too.
     fn watch_writes(&self, _on: bool) {}
+
+    /// Calls `wait`, which waits for another thread's rerun, without any lock that a recipe needs.
+    fn stand_aside(&self, wait: &mut dyn FnMut()) {
+        wait();
+    }
 }
 
 /// One captured call of an op.
@@ -56,6 +62,16 @@ pub trait Recipe: Send + Sync {
     /// It gives one entry per result, as `OpEnd` did, each with a pin of its own. An op that
     /// updates an input writes the storage that it is given for it.
     fn run(&self, inputs: &[StorageRef]) -> Result<Vec<Option<StorageRef>>, RecipeError>;
+
+    /// The same, when only the results that have a size here are wanted. A block's recipe gives one
+    /// for each position among its saves, and can let go of the others as it runs.
+    fn run_for(
+        &self,
+        inputs: &[StorageRef],
+        _wanted: &[Option<Bytes>],
+    ) -> Result<Vec<Option<StorageRef>>, RecipeError> {
+        self.run(inputs)
+    }
 }
 
 /// Why a recipe gave no results.
@@ -64,6 +80,9 @@ pub enum RecipeError {
     /// The device is full, which says nothing against the recipe.
     #[error(transparent)]
     OutOfMemory(DeviceError),
+    /// The user stopped it, which says nothing against it either.
+    #[error(transparent)]
+    Interrupted(DeviceError),
     /// The op failed although it once worked, so no plan will rerun it again.
     #[error(transparent)]
     Failed(#[from] DeviceError),

@@ -1,15 +1,20 @@
 //! Builds a trace and its guide from one step's events.
 
 use ebbtide_ir::{
-    Anchor, AnchorKind, Bytes, Event, Guide, Op, OpGuide, Repeatable, StorageId, StorageKey,
-    StorageRef, Trace,
+    Anchor, AnchorKind, BlockCall, Bytes, Event, Guide, Op, OpGuide, Repeatable, Storage,
+    StorageId, StorageKey, StorageRef, Trace,
 };
 use smallvec::SmallVec;
 
 use crate::ActivationTracker;
+use crate::blocks::{self, Block};
+use crate::calls::Calls;
 use crate::life::Life;
 use crate::rerunnable::{RerunCosts, Rerunnable};
 use crate::timing::Likeness;
+
+/// Stands for the work of a block in which no op was seen.
+const BLOCK_BODY: &str = "compiled code";
 
 /// Records one step. Events in any order give a valid trace.
 ///
@@ -28,18 +33,34 @@ pub struct TraceRecorder {
     rerunnable: Rerunnable,
     rerun_costs: RerunCosts,
     likeness: Likeness,
+    calls: Calls,
 }
 
 impl TraceRecorder {
     /// Takes the next event.
     pub fn record(&mut self, event: Event<'_>) {
         match event {
-            Event::OpBegin { name, inputs } => self.begin_op(name, inputs),
+            Event::OpBegin { name, inputs } => {
+                self.begin_op(name, inputs);
+                self.likeness.begin_op(name, inputs);
+                self.running = Some(inputs.iter().map(|input| input.key).collect());
+            }
             Event::Repeatable(op) => self.repeatable(op),
-            Event::Overwriting(storage) => self.overwrite(storage),
+            Event::Overwriting(storage) | Event::Exposing(storage) => self.overwrite(storage),
+            Event::BlockBegin { call, name, inputs } => self.begin_block(call, name, inputs),
+            Event::SavingInBlock { call, storage, .. } => {
+                self.forget_if_stale(call, storage);
+                self.calls.expect_save(call);
+            }
+            Event::BlockEnd {
+                call,
+                outputs,
+                is_repeatable,
+            } => self.end_block(call, outputs, is_repeatable),
             Event::OpEnd { outputs } => self.end_op(outputs),
             Event::Saved(storage) => self.save(storage),
             Event::Swapped(key) => {
+                self.calls.rule_out_running();
                 if let Some(id) = self.saved_id(key) {
                     self.lives[id.index()].is_swapped = true;
                 }
@@ -90,6 +111,20 @@ impl TraceRecorder {
     /// Ends the step. An op that `seconds` has no usable time for takes none, and ops that repeat,
     /// as in a stack of layers, take their median.
     pub fn finish(self, seconds: &[f64]) -> (Trace, Guide) {
+        self.conclude(seconds).0
+    }
+
+    /// Ends a step that may have called blocks, and gives one to three traces of the same ops.
+    ///
+    /// They differ in which saves a rerun of a whole block makes: those that no op inside it can
+    /// make again, or all, or none. Which is best depends on the limits, so plan each.
+    pub fn finish_with_blocks(self, seconds: &[f64]) -> Vec<(Trace, Guide)> {
+        let costs = self.rerun_costs;
+        let (unfolded, blocks) = self.conclude(seconds);
+        blocks::views(unfolded, &blocks, costs)
+    }
+
+    fn conclude(self, seconds: &[f64]) -> ((Trace, Guide), Vec<Block>) {
         let Self {
             tracker,
             lives,
@@ -100,6 +135,7 @@ impl TraceRecorder {
             mut rerunnable,
             rerun_costs,
             likeness,
+            calls,
             ..
         } = self;
         // A plan cannot know where a swapped storage is, so it reruns no op that touches one.
@@ -124,8 +160,10 @@ impl TraceRecorder {
         for op in &mut ops {
             op.reads = op.reads.iter().copied().filter_map(renumber).collect();
         }
-        for id in guide.ops.iter_mut().flat_map(|op| &mut op.outputs) {
-            *id = id.and_then(renumber);
+        for op in &mut guide.ops {
+            for id in op.outputs.iter_mut().chain(&mut op.block_inputs) {
+                *id = id.and_then(renumber);
+            }
         }
         for (index, (op, landmark)) in ops.iter_mut().zip(&guide.ops).enumerate() {
             // A recipe gives back the op's results, and nothing else that was made meanwhile.
@@ -146,14 +184,8 @@ impl TraceRecorder {
         }
 
         let backward_from = backward_from.unwrap_or(ops.len());
-        let build = |storages, ops| {
-            Trace::new(storages, ops, backward_from).expect("valid by construction")
-        };
-        let tracked = build(storages.clone(), ops.clone()).unmanaged_profile();
-        for ((op, measured), tracked) in ops.iter_mut().zip(measured).zip(tracked) {
-            op.scratch_bytes = measured.saturating_sub(tracked);
-        }
-        (build(storages, ops), guide)
+        let trace = with_levels(storages, ops, backward_from, measured);
+        ((trace, guide), calls.finish(renumber))
     }
 
     fn begin_op(&mut self, name: &str, inputs: &[StorageRef]) {
@@ -174,10 +206,62 @@ impl TraceRecorder {
         self.guide.ops.push(OpGuide {
             name: name.into(),
             outputs: SmallVec::new(),
+            block_inputs: Vec::new(),
         });
-        self.likeness.begin_op(name, inputs);
         self.measured.push(Bytes::ZERO);
-        self.running = Some(inputs.iter().map(|input| input.key).collect());
+    }
+
+    fn begin_block(&mut self, call: BlockCall, name: &str, inputs: &[StorageRef]) {
+        let known = |&input: &StorageRef| {
+            self.identify(input)
+                .unwrap_or_else(|| self.add(input, true))
+        };
+        let ids: Vec<_> = inputs.iter().map(known).collect();
+        self.begin_op(name, inputs);
+        // A stack's layers are alike whatever their names.
+        self.likeness.begin_op("", inputs);
+        self.running = None;
+        let op = self.latest_op();
+        self.guide.ops[op].block_inputs = ids.iter().copied().map(Some).collect();
+        let bytes = inputs.iter().map(|input| input.bytes).sum();
+        self.calls.begin(call, op, ids, bytes);
+    }
+
+    /// No op returns what a compiled block does, and the next block's recipe may pin it.
+    fn end_block(&mut self, call: BlockCall, outputs: &[StorageRef], is_repeatable: bool) {
+        // Its own op must create nothing that a rerun would not give.
+        if self.calls.is_running_op(self.latest_op()) {
+            self.begin_op(BLOCK_BODY, &[]);
+            self.likeness.begin_op(BLOCK_BODY, &[]);
+        }
+        let mut ids = Vec::new();
+        for &output in outputs {
+            self.forget_if_stale(call, output);
+            ids.push(
+                self.identify(output)
+                    .unwrap_or_else(|| self.add(output, false)),
+            );
+        }
+        if !is_repeatable {
+            self.calls.rule_out_running();
+        }
+        self.calls.end(self.latest_op(), ids);
+    }
+
+    /// A compiled block allocates unseen, perhaps at the key of a storage that has died.
+    fn forget_if_stale(&mut self, call: BlockCall, storage: StorageRef) {
+        if let Some(id) = self.identify(storage)
+            && !self.lives[id.index()].is_saved()
+            && (self.calls).is_foreign(call, id, self.lives[id.index()].created)
+        {
+            self.tracker.forget(storage.key);
+        }
+    }
+
+    /// Registers a storage that no op has returned, as of the latest op.
+    fn add(&mut self, storage: StorageRef, may_be_weight: bool) -> StorageId {
+        self.lives.push(Life::new(self.latest_op(), may_be_weight));
+        self.tracker.register_activation(storage)
     }
 
     /// What an op writes in place becomes a new storage, so that each has one op that makes it.
@@ -246,16 +330,15 @@ impl TraceRecorder {
         } else {
             self.identify(storage)
         };
-        let id = known.unwrap_or_else(|| {
-            self.lives.push(Life::new(self.latest_op(), !just_made));
-            self.tracker.register_activation(storage)
-        });
+        let id = known.unwrap_or_else(|| self.add(storage, !just_made));
+        self.calls.note_save(id, !self.lives[id.index()].is_saved());
         self.rerunnable.note_save(id);
         self.anchor(AnchorKind::Save(storage.bytes), id);
         self.guide.saves += 1;
     }
 
     fn use_saved(&mut self, key: StorageKey) {
+        self.calls.rule_out_running();
         self.backward_from.get_or_insert(self.running_or_next_op());
         self.rerunnable.note_use(self.running_or_next_op());
         if let Some(id) = self.saved_id(key) {
@@ -299,4 +382,21 @@ impl TraceRecorder {
     fn running_or_next_op(&self) -> usize {
         self.ops.len() - usize::from(self.running.is_some())
     }
+}
+
+/// A trace whose ops have as scratch memory whatever of these levels its storages do not explain.
+pub(crate) fn with_levels(
+    storages: Vec<Storage>,
+    mut ops: Vec<Op>,
+    backward_from: usize,
+    levels: Vec<Bytes>,
+) -> Trace {
+    let build =
+        |storages, ops| Trace::new(storages, ops, backward_from).expect("valid by construction");
+    ops.iter_mut().for_each(|op| op.scratch_bytes = Bytes::ZERO);
+    let tracked = build(storages.clone(), ops.clone()).unmanaged_profile();
+    for ((op, level), tracked) in ops.iter_mut().zip(levels).zip(tracked) {
+        op.scratch_bytes = level.saturating_sub(tracked);
+    }
+    build(storages, ops)
 }

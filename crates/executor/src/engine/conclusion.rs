@@ -8,6 +8,7 @@ use ebbtide_planner::PlanError;
 use super::follower::Fit;
 use super::kind::Kind;
 use super::scale::Scale;
+use super::views::{self, Views};
 use super::{Engine, Running, Warning, Watch};
 use crate::{ExecutorError, Measurements, WarmupExecutor};
 
@@ -48,10 +49,11 @@ impl Engine {
         measured: &mut Measurements,
     ) -> Result<(), ExecutorError> {
         let kind = self.recorded_kind(recorder, measured);
+        let fit = self.fit(kind, Scale::default())?;
+        let kind = &fit.kind;
         self.state.lock().stats.floor_bytes = kind.floor().0;
         measured.unmovable.held = kind.held.0;
-        self.review(&kind, kind.floor(), measured)?;
-        let fit = self.fit(kind, Scale::default())?;
+        self.review(kind, kind.floor(), measured)?;
         let (fits, host_bytes) = (fit.fits(&self.config), fit.plan.host_bytes());
 
         let mut state = self.state.lock();
@@ -110,8 +112,19 @@ impl Engine {
     }
 
     fn fit(&self, kind: Kind, scale: Scale) -> Result<Fit, PlanError> {
-        let kind = self.without_banned_ops(&kind).unwrap_or(kind);
-        Fit::new(Arc::new(kind), scale, &self.config)
+        let fit_view = |kind: Kind| {
+            let kind = self.without_banned_ops(&kind).unwrap_or(kind);
+            Fit::new(Arc::new(kind), scale, &self.config)
+        };
+        let others: Vec<_> = kind.views.others().map(|it| kind.seen_as(it)).collect();
+        let mut best = fit_view(kind)?;
+        for other in others {
+            let other = fit_view(other)?;
+            if views::is_better(&other, &best, &self.config) {
+                best = other;
+            }
+        }
+        Ok(best)
     }
 
     /// `None` if it offers none of them.
@@ -132,7 +145,7 @@ impl Engine {
         // The link's speed is known only once its copies have ended.
         residency.sync_all_transfers();
         Kind::new(
-            recorder.finish(measured),
+            Views::new(recorder.finish_with_blocks(measured)),
             measured,
             residency.tier().bytes_per_second(),
         )

@@ -8,6 +8,7 @@ use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
 use super::scale::Scale;
+use super::views::Views;
 use super::{EngineConfig, Warning};
 use crate::Measurements;
 
@@ -30,6 +31,7 @@ const MARGIN_STEP: Bytes = Bytes::mib(2);
 pub(super) struct Kind {
     pub(super) trace: Arc<Trace>,
     pub(super) guide: Arc<Guide>,
+    pub(super) views: Views,
     pub(super) gradients: Bytes,
     pub(super) peak: Bytes,
     pub(super) held: Bytes,
@@ -86,11 +88,8 @@ fn held_through_forward(trace: &Trace) -> Bytes {
 }
 
 impl Kind {
-    pub(super) fn new(
-        (trace, guide): (Trace, Guide),
-        measured: &mut Measurements,
-        link: Option<f64>,
-    ) -> Self {
+    pub(super) fn new(views: Views, measured: &mut Measurements, link: Option<f64>) -> Self {
+        let (trace, guide) = views.chosen();
         // A trace has median times, which leave out the interruptions that every step suffers.
         let measured_seconds: f64 = measured.op_seconds(trace.ops().len()).iter().sum();
         let pace =
@@ -99,8 +98,9 @@ impl Kind {
             floor: trace.floor(),
             peak: trace.unmanaged_peak(),
             held: held_through_forward(&trace),
-            trace: Arc::new(trace),
-            guide: Arc::new(guide),
+            trace,
+            guide,
+            views,
             gradients: measured.gradients,
             margin: margin_for(measured.waste),
             link: link.unwrap_or(UNMEASURED_LINK),
@@ -208,8 +208,27 @@ impl Kind {
         }
     }
 
+    /// The same recording, in another view.
+    pub(super) fn seen_as(&self, views: Views) -> Self {
+        let (trace, guide) = views.chosen();
+        Self {
+            floor: trace.floor(),
+            peak: trace.unmanaged_peak(),
+            trace,
+            guide,
+            views,
+            ..self.unplanned()
+        }
+    }
+
+    /// The least that a plan for a step of this size takes.
+    pub(super) fn least_need(&self, scale: Scale) -> Bytes {
+        scale.apply(self.floor()) + self.margin
+    }
+
     fn unplanned(&self) -> Self {
         Self {
+            views: self.views.clone(),
             trace: Arc::clone(&self.trace),
             guide: Arc::clone(&self.guide),
             plans: Mutex::default(),
@@ -237,6 +256,7 @@ impl Kind {
         scale: Scale,
         measured: &Measurements,
     ) -> Option<(Self, Scale)> {
+        let afresh = afresh.map(|new| new.seen_as(new.views.like(&self.views)));
         // Each change means a new plan and new trials, so it allows for some more growth.
         let margin = match margin_for(measured.waste) {
             needed if needed > self.margin => margin_for(measured.waste + Bytes(needed.0 / 8)),

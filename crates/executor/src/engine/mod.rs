@@ -8,6 +8,7 @@ mod repertoire;
 mod report;
 mod scale;
 mod step;
+mod views;
 
 use std::mem::{Discriminant, discriminant};
 use std::sync::Arc;

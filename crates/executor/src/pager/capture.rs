@@ -3,7 +3,7 @@
 use std::thread;
 
 use ebbtide_ir::{Bytes, Op, OpIdx, Repeatable, StorageKey, StorageRef};
-use ebbtide_residency::{BufferId, Location, Reruns, ResidencyError};
+use ebbtide_residency::{BufferId, Location, Recipe, ResidencyError};
 
 use super::Pager;
 use super::custody::{Keeper, Recipes};
@@ -16,16 +16,20 @@ const CHECKSUM_PROBE: Bytes = Bytes::mib(16);
 impl Pager {
     /// Captures the op that this thread is about to run, unless it has been banned.
     pub(crate) fn capture(&self, op: OpTag, call: Repeatable<'_>) {
-        if self.recipes.lock().verdicts.is_banned(&op) {
-            return;
-        }
-        // It waits for the generator, whose holder may be waiting at the write barrier.
-        if let Some(recipe) = self.residency.device().reruns().and_then(Reruns::capture) {
+        if let Some(recipe) = self.recipe_for(&op) {
             self.on_recipes(|recipes, keeper| {
                 let id = recipes.graph.begin_call(op, recipe, call, keeper);
                 recipes.capturing.push((thread::current().id(), id));
             });
         }
+    }
+
+    pub(super) fn recipe_for(&self, op: &OpTag) -> Option<Box<dyn Recipe>> {
+        if self.recipes.lock().verdicts.is_banned(op) {
+            return None;
+        }
+        // It waits for the generator, whose holder may be waiting at the write barrier.
+        self.residency.device().reruns()?.capture()
     }
 
     /// The ops among these whose reruns have failed, and that no plan should rerun.
@@ -61,7 +65,7 @@ impl Pager {
         };
         let is_root = keeper.lock().graph.is_root(storage.key);
         // Another thread may be running a call that reads it.
-        let _no_rerun = is_root.then(|| self.rerunning.lock());
+        let _no_rerun = is_root.then(|| keeper.exclude_reruns());
         let mut recipes = keeper.lock();
         if recipes.graph.is_root(storage.key)
             && let Ok(copy) = self.duplicate(storage, &mut keeper)
@@ -107,7 +111,7 @@ impl Pager {
             if !is_alone || recipes.checks.contains_key(&storage.key) {
                 return None;
             }
-            if !self.residency.may_move(id) {
+            if !self.residency.may_move(id) || recipes.graph.is_provisional(storage.key) {
                 return Some(Err(ResidencyError::InUse));
             }
             let is_trial = recipes.verdicts.needs_trial(&origin);

@@ -1,10 +1,12 @@
 //! The pager's recipes under their lock, and the pins that keep their inputs.
 
 use std::ops::{Deref, DerefMut};
+use std::sync::Arc;
 use std::thread::ThreadId;
 
 use ebbtide_ir::{Bytes, StorageKey, StorageRef};
-use ebbtide_residency::{BufferId, Reruns};
+use ebbtide_residency::{BufferId, Recipe, Reruns};
+use parking_lot::ReentrantMutexGuard;
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
@@ -35,6 +37,7 @@ pub(super) struct Keeper<'a> {
     reruns: &'a dyn Reruns,
     unpinned: SmallVec<[StorageKey; 8]>,
     unreserved: SmallVec<[StorageKey; 8]>,
+    discarded: SmallVec<[Arc<dyn Recipe>; 2]>,
 }
 
 impl<'a> Keeper<'a> {
@@ -45,6 +48,7 @@ impl<'a> Keeper<'a> {
             pager,
             unpinned: SmallVec::new(),
             unreserved: SmallVec::new(),
+            discarded: SmallVec::new(),
         })
     }
 
@@ -56,6 +60,16 @@ impl<'a> Keeper<'a> {
     pub(super) fn adopt(&mut self, storage: StorageRef) -> StorageRef {
         self.unpinned.push(storage.key);
         storage
+    }
+
+    /// Waits until no other thread is running a call again, and keeps any from starting.
+    pub(super) fn exclude_reruns(&self) -> ReentrantMutexGuard<'a, ()> {
+        let lock = &self.pager.rerunning;
+        let mut guard = lock.try_lock();
+        if guard.is_none() {
+            self.reruns.stand_aside(&mut || guard = Some(lock.lock()));
+        }
+        guard.unwrap_or_else(|| lock.lock())
     }
 
     /// Locks the recipes. The pager's state and the residency layer may be used meanwhile.
@@ -94,6 +108,10 @@ impl Custody for Keeper<'_> {
 
     fn unreserve(&mut self, storage: StorageKey) {
         self.unreserved.push(storage);
+    }
+
+    fn discard(&mut self, recipe: Arc<dyn Recipe>) {
+        self.discarded.push(recipe);
     }
 }
 

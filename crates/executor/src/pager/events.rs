@@ -9,13 +9,19 @@ use crate::{Executor, ExecutorError};
 impl Executor for Pager {
     fn on_event(&self, event: Event<'_>) -> Result<(), ExecutorError> {
         match event {
-            Event::OpBegin { .. } => {
+            Event::OpBegin { .. } | Event::BlockBegin { .. } => {
                 self.state.lock().victims.count_op();
                 self.poll(0);
                 self.make_room_unannounced();
             }
             Event::OpEnd { outputs } => self.end_capture(outputs),
             Event::Overwriting(storage) => self.before_write(storage),
+            Event::Exposing(storage) => self.before_exposure(storage),
+            Event::BlockEnd {
+                call,
+                is_repeatable,
+                ..
+            } => self.end_block(call, is_repeatable),
             Event::Allocating(bytes) => self.make_room(bytes),
             Event::GradientKept(storage) => self.measure().meter.exempt_gradient(storage.bytes),
             Event::Saved(storage) => {

@@ -1,5 +1,6 @@
 //! The demand-paging core: it holds the budget whatever a step does, with or without a plan.
 
+mod blocks;
 mod capture;
 mod custody;
 mod events;

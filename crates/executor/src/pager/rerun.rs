@@ -85,7 +85,7 @@ impl Pager {
         let Some(mut keeper) = Keeper::new(self) else {
             return Ok(());
         };
-        let _only_rerun = self.rerunning.lock();
+        let _only_rerun = keeper.exclude_reruns();
         let prepared = keeper.lock().graph.prepare(call, &mut keeper);
         let Some(need) = prepared.map_err(|op| self.blame_lost_input(&op))? else {
             return Ok(());
@@ -123,8 +123,9 @@ impl Pager {
             }
             None => self.make_room(need.room),
         }
-        let results = need.recipe.run(&inputs).map_err(|error| match error {
-            RecipeError::OutOfMemory(error) => error.into(),
+        let results = need.recipe.run_for(&inputs, &need.results);
+        let results = results.map_err(|error| match error {
+            RecipeError::OutOfMemory(error) | RecipeError::Interrupted(error) => error.into(),
             RecipeError::Failed(error) => need.op.failed(format!("failed ({error})")),
         })?;
         results.iter().flatten().for_each(|&result| {

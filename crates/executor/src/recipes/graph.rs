@@ -4,10 +4,12 @@
 //! pinned for as long as a call reads it. A call runs at most once: then its results are roots,
 //! and it lets go of its inputs.
 
+mod blocks;
+
 use std::hash::BuildHasher;
 use std::sync::Arc;
 
-use ebbtide_ir::{Bytes, OpIdx, Repeatable, StorageKey, StorageRef};
+use ebbtide_ir::{BlockCall, Bytes, OpIdx, Repeatable, StorageKey, StorageRef};
 use ebbtide_residency::Recipe;
 use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 use slotmap::SlotMap;
@@ -26,6 +28,8 @@ pub(crate) trait Custody {
     fn unpin(&mut self, storage: StorageKey, is_saved: bool);
     fn reserve(&mut self, storage: StorageKey);
     fn unreserve(&mut self, storage: StorageKey);
+    /// Takes a recipe that the graph is done with, which may hold the program's own objects.
+    fn discard(&mut self, recipe: Arc<dyn Recipe>);
 }
 
 /// An op of a trace.
@@ -63,7 +67,11 @@ struct Value {
     /// With none, `home` is pinned. With one, it is reserved.
     maker: Option<CallId>,
     lineage: u64,
+    /// How many calls had been captured when the graph learnt of it.
+    calls_before: u64,
     readers: u32,
+    /// Those of its readers that are blocks.
+    block_readers: u32,
     is_saved: bool,
     /// Its home is waiting for its maker to run.
     is_dropped: bool,
@@ -84,7 +92,15 @@ impl Value {
     }
 }
 
+#[derive(Clone, Copy, PartialEq)]
+enum Stage {
+    Op,
+    RunningBlock,
+    EndedBlock,
+}
+
 struct Call {
+    stage: Stage,
     op: OpTag,
     recipe: Arc<dyn Recipe>,
     order: u64,
@@ -102,6 +118,8 @@ pub(crate) struct Graph {
     calls: SlotMap<CallId, Call>,
     by_home: FxHashMap<StorageKey, ValueId>,
     young: Vec<ValueId>,
+    /// The blocks that may yet be given results. Each has one owner on that account.
+    blocks: FxHashMap<BlockCall, CallId>,
     calls_captured: u64,
 }
 
@@ -125,6 +143,7 @@ impl Graph {
             .collect();
         self.calls_captured += 1;
         self.calls.insert(Call {
+            stage: Stage::Op,
             op,
             recipe: recipe.into(),
             order: self.calls_captured,
@@ -143,17 +162,14 @@ impl Graph {
         outputs: &[Option<StorageRef>],
         custody: &mut dyn Custody,
     ) {
-        let call = &self.calls[id];
-        let inputs = call.inputs.iter().map(|&input| self.values[input].lineage);
-        let lineage = FxBuildHasher.hash_one((&call.op, inputs.collect::<SmallVec<[_; 4]>>()));
         for (index, output) in outputs.iter().enumerate() {
             let output = output.filter(|output| !self.by_home.contains_key(&output.key));
             let value = output.map(|output| {
                 custody.reserve(output.key);
                 let value = self.insert(output, custody.is_saved(output.key));
+                let lineage = self.lineage_of(id, index);
                 let new = &mut self.values[value];
-                (new.maker, new.is_young) = (Some(id), true);
-                new.lineage = FxBuildHasher.hash_one((lineage, index));
+                (new.maker, new.is_young, new.lineage) = (Some(id), true, lineage);
                 self.young.push(value);
                 value
             });
@@ -166,12 +182,19 @@ impl Graph {
 
     /// Lets go of the recipes that no save leads to. No event says when their storages die.
     pub(crate) fn forget_unsaved(&mut self, custody: &mut dyn Custody) {
+        self.take_no_more_results(custody);
         for id in std::mem::take(&mut self.young) {
             if let Some(value) = self.values.get_mut(id) {
                 value.is_young = false;
                 self.collect(id, custody);
             }
         }
+    }
+
+    fn lineage_of(&self, call: CallId, result: usize) -> u64 {
+        let Call { op, inputs, .. } = &self.calls[call];
+        let inputs = inputs.iter().map(|&input| self.values[input].lineage);
+        FxBuildHasher.hash_one((op, inputs.collect::<SmallVec<[_; 4]>>(), result))
     }
 
     fn read(&mut self, storage: StorageRef, custody: &mut dyn Custody) -> ValueId {
@@ -190,7 +213,9 @@ impl Graph {
             home: Some(key),
             maker: None,
             lineage: 0,
+            calls_before: self.calls_captured,
             readers: 0,
+            block_readers: 0,
             is_saved,
             is_dropped: false,
             is_young: false,
@@ -407,13 +432,11 @@ impl Graph {
             if self.calls[id].owners > 0 {
                 continue;
             }
-            for input in self
-                .calls
-                .remove(id)
-                .into_iter()
-                .flat_map(|call| call.inputs)
-            {
+            let call = self.calls.remove(id).expect("it had an owner");
+            custody.discard(call.recipe);
+            for input in call.inputs {
                 self.values[input].readers -= 1;
+                self.values[input].block_readers -= u32::from(call.stage != Stage::Op);
                 released.extend(self.remove_if_unneeded(input, custody));
             }
         }

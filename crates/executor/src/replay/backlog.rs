@@ -61,6 +61,7 @@ impl Queue {
 pub(super) struct Backlog {
     waiting_for_program: Queue,
     waiting_for_room: Queue,
+    extra_retries: usize,
 }
 
 impl Backlog {
@@ -68,9 +69,15 @@ impl Backlog {
         self.waiting_for_program.actions.is_empty() && self.waiting_for_room.actions.is_empty()
     }
 
+    /// A block that returns lets go of many storages at once.
+    pub(super) fn retry_more_next(&mut self, count: usize) {
+        self.extra_retries = count;
+    }
+
     /// Retries what was deferred, then runs what is due.
     pub(super) fn run(&mut self, pager: &Pager, due: &[Due]) {
-        for _ in 0..self.waiting_for_program.actions.len().min(RETRIES) {
+        let retries = RETRIES + std::mem::take(&mut self.extra_retries);
+        for _ in 0..self.waiting_for_program.actions.len().min(retries) {
             if let Some((kind, id)) = self.waiting_for_program.pop() {
                 self.send_away(pager, kind, id);
             }

@@ -60,9 +60,23 @@ impl Clock {
         self.buffers.get(&storage).copied()
     }
 
+    /// Whether the trace has this op create the storage that a saved buffer stands for.
+    pub(super) fn creates(&self, op: OpIdx, buffer: BufferId) -> bool {
+        (self
+            .guide
+            .ops
+            .get(op.index())
+            .zip(self.storages.get(&buffer)))
+        .is_some_and(|(op, &storage)| op.outputs.contains(&Some(storage)))
+    }
+
     /// The traced op that is running, if it is one.
     pub(super) fn running(&self) -> Option<(OpIdx, &OpGuide)> {
         self.running.map(|op| (op, &self.guide.ops[op.index()]))
+    }
+
+    pub(super) fn storage(&self, buffer: BufferId) -> Option<StorageId> {
+        self.storages.get(&buffer).copied()
     }
 
     pub(super) fn bound(&self) -> impl Iterator<Item = (StorageId, BufferId)> {
@@ -124,6 +138,14 @@ impl Clock {
             }
         }
         Ok(self.run_until(2 * self.ops_begun))
+    }
+
+    /// A block's own op ends at once: its results are bound as they are saved.
+    pub(super) fn enter_block(&mut self) -> Phases {
+        match self.running.take() {
+            Some(_) => self.run_until(2 * self.ops_begun),
+            None => Phases::default(),
+        }
     }
 
     pub(super) fn pass(&mut self, landmark: Landmark) -> Result<Phases, Departure> {

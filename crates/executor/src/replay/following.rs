@@ -22,6 +22,8 @@ pub(super) struct Following {
     /// A plan may move what only recipes keep. No save binds those, so they are known by key.
     results: FxHashMap<StorageKey, StorageId>,
     pinned: FxHashMap<StorageId, BufferId>,
+    /// A custom function's saves are seen late, perhaps after the op that the plan moves them at.
+    missed: FxHashMap<StorageId, SmallVec<[ActionKind; 2]>>,
 }
 
 impl Following {
@@ -35,6 +37,7 @@ impl Following {
             backlog: Backlog::default(),
             results: FxHashMap::default(),
             pinned: FxHashMap::default(),
+            missed: FxHashMap::default(),
         }
     }
 
@@ -56,16 +59,37 @@ impl Following {
         }
     }
 
+    pub(super) fn note_block_inputs(&mut self, inputs: &[StorageRef]) {
+        if let Some((_, op)) = self.clock.running() {
+            let traced = inputs.iter().zip(&op.block_inputs);
+            self.results
+                .extend(traced.filter_map(|(input, &id)| Some((input.key, id?))));
+        }
+    }
+
     pub(super) fn note_pin(&mut self, storage: StorageKey, buffer: BufferId) {
         if let Some(&id) = self.results.get(&storage) {
             self.pinned.insert(id, buffer);
         }
     }
 
-    pub(super) fn due_in(&self, phases: Phases) -> Due {
-        let buffer = |id| (self.clock.buffer(id)).or_else(|| self.pinned.get(&id).copied());
-        let bound = |action: &Action| Some((action.kind, buffer(action.storage)?));
-        self.actions_in(phases).filter_map(bound).collect()
+    pub(super) fn due_in(&mut self, phases: Phases) -> Due {
+        let mut due = Due::new();
+        for &Action { kind, storage } in actions_in(&self.plan, phases) {
+            match (self.clock.buffer(storage)).or_else(|| self.pinned.get(&storage).copied()) {
+                Some(buffer) => due.push((kind, buffer)),
+                None => self.missed.entry(storage).or_default().push(kind),
+            }
+        }
+        due
+    }
+
+    /// The actions that came before this buffer's first save.
+    pub(super) fn missed_by(&mut self, buffer: BufferId) -> Due {
+        let missed = (self.clock.storage(buffer)).and_then(|storage| self.missed.remove(&storage));
+        (missed.into_iter().flatten())
+            .map(|kind| (kind, buffer))
+            .collect()
     }
 
     /// The actions that put each storage where this plan would have it by now.
@@ -76,8 +100,7 @@ impl Following {
             .bound()
             .map(|(storage, buffer)| (storage, (CopyH2D, buffer)))
             .collect();
-        for action in self
-            .actions_in(self.clock.phases_run())
+        for action in actions_in(&self.plan, self.clock.phases_run())
             .filter(|action| action.kind != ReleaseHost)
         {
             latest
@@ -98,16 +121,16 @@ impl Following {
             .chain(whose_latest_is(&[CopyH2D, Recompute]).rev())
             .collect()
     }
+}
 
-    fn actions_in(&self, phases: Phases) -> impl Iterator<Item = &Action> {
-        let list = |phase: usize| {
-            let op = self.plan.schedule().ops.get(phase / 2)?;
-            Some(if phase.is_multiple_of(2) {
-                &op.before
-            } else {
-                &op.after
-            })
-        };
-        phases.filter_map(list).flatten()
-    }
+fn actions_in(plan: &Plan, phases: Phases) -> impl Iterator<Item = &Action> {
+    let list = |phase: usize| {
+        let op = plan.schedule().ops.get(phase / 2)?;
+        Some(if phase.is_multiple_of(2) {
+            &op.before
+        } else {
+            &op.after
+        })
+    };
+    phases.filter_map(list).flatten()
 }

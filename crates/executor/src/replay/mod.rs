@@ -6,10 +6,12 @@ mod following;
 
 use std::sync::Arc;
 
-use ebbtide_ir::{AnchorKind, Bytes, Event, Guide, Plan, Repeatable, StorageKey};
+use ebbtide_ir::{AnchorKind, BlockCall, Bytes, Event, Guide, OpIdx, Plan, StorageKey, StorageRef};
 use parking_lot::{Mutex, MutexGuard};
+use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
+use crate::recipes::OpTag;
 use crate::{Departure, Executor, ExecutorError, Pager};
 use clock::{Clock, Landmark, Phases};
 use following::{Due, Following};
@@ -26,6 +28,11 @@ struct State {
     landmarks: Vec<Landmark>,
     saves: u64,
     is_within_op: bool,
+    /// The op of each call of a block that has been captured.
+    blocks: FxHashMap<BlockCall, OpIdx>,
+    /// Where in a block the next save was made.
+    saving: Option<(BlockCall, usize)>,
+    saves_before_block: u64,
 }
 
 impl ReplayExecutor {
@@ -39,6 +46,9 @@ impl ReplayExecutor {
             landmarks: Vec::new(),
             saves: 0,
             is_within_op: false,
+            blocks: FxHashMap::default(),
+            saving: None,
+            saves_before_block: 0,
         };
         Self {
             pager,
@@ -97,7 +107,12 @@ impl ReplayExecutor {
                 self.advance(state, |clock| clock.begin_op(name))
             }
             Event::Repeatable(call) => {
-                self.capture(call);
+                self.capture(call.inputs, |op| self.pager.capture(op, call));
+                Ok(())
+            }
+            Event::BlockBegin { call, name, inputs } => self.begin_block(call, name, inputs),
+            Event::SavingInBlock { call, position, .. } => {
+                self.state.lock().saving = Some((call, position));
                 Ok(())
             }
             Event::OpEnd { outputs } => {
@@ -111,7 +126,7 @@ impl ReplayExecutor {
                 }
                 self.advance(state, |clock| clock.end_op(&buffers))
             }
-            Event::Saved(storage) => self.pass(AnchorKind::Save(storage.bytes), storage.key),
+            Event::Saved(storage) => self.save(storage),
             Event::Used(key) => self.pass(AnchorKind::Use, key),
             Event::SavesLeftOut(count) => {
                 self.state.lock().saves += count;
@@ -121,20 +136,77 @@ impl ReplayExecutor {
         }
     }
 
-    fn capture(&self, call: Repeatable<'_>) {
+    fn begin_block(
+        &self,
+        call: BlockCall,
+        name: &str,
+        inputs: &[StorageRef],
+    ) -> Result<(), Departure> {
+        let mut state = self.state.lock();
+        let State {
+            following,
+            saves,
+            saves_before_block,
+            ..
+        } = &mut *state;
+        let last_blocks_saves = *saves - std::mem::replace(saves_before_block, *saves);
+        if let Ok(following) = following {
+            following
+                .backlog
+                .retry_more_next(2 * last_blocks_saves as usize);
+        }
+        self.advance(state, |clock| clock.begin_op(name))?;
+        if let Ok(following) = &mut self.state.lock().following {
+            following.note_block_inputs(inputs);
+        }
+        self.capture(inputs, |op| {
+            self.state.lock().blocks.insert(call, op.index);
+            self.pager.capture_block(call, op, inputs);
+        });
+        self.advance(self.state.lock(), |clock| Ok(clock.enter_block()))
+    }
+
+    /// Has the running op captured, if the plan reruns it.
+    fn capture(&self, inputs: &[StorageRef], capture: impl FnOnce(OpTag)) {
         let state = self.state.lock();
         let Some(op) = (state.following.as_ref().ok()).and_then(Following::op_to_capture) else {
             return;
         };
         drop(state);
-        self.pager.capture(op, call);
+        capture(op);
         if let Ok(following) = &mut self.state.lock().following {
-            for input in call.inputs {
+            for input in inputs {
                 if let Some(buffer) = self.pager.residency().lookup(input.key) {
                     following.note_pin(input.key, buffer);
                 }
             }
         }
+    }
+
+    fn save(&self, storage: StorageRef) -> Result<(), Departure> {
+        let place = self.state.lock().saving.take();
+        self.pass(AnchorKind::Save(storage.bytes), storage.key)?;
+        let buffer = self.pager.residency().lookup(storage.key);
+        let mut state = self.state.lock();
+        let State {
+            following, blocks, ..
+        } = &mut *state;
+        let (Ok(following), Some(buffer)) = (following, buffer) else {
+            return Ok(());
+        };
+        let missed = following.missed_by(buffer);
+        let is_result = |(call, _): &(_, _)| {
+            (blocks.get(call)).is_some_and(|&op| following.clock.creates(op, buffer))
+        };
+        let result = place.filter(is_result);
+        drop(state);
+        if let Some((call, position)) = result {
+            self.pager.add_block_result(call, position, storage);
+        }
+        if !missed.is_empty() {
+            self.run(self.state.lock(), &missed);
+        }
+        Ok(())
     }
 
     fn pass(&self, kind: AnchorKind, key: StorageKey) -> Result<(), Departure> {

@@ -16,6 +16,7 @@ use crate::{Shim, ShimError};
 
 /// A borrowed `at::Tensor`.
 #[derive(Clone, Copy)]
+#[repr(transparent)]
 pub struct TensorRef<'a>(*mut c_void, PhantomData<&'a ()>);
 
 // SAFETY: a tensor may be used from any thread, and whoever lends it waits for the borrow to end.
@@ -53,14 +54,14 @@ impl<'a> TensorSlot<'a> {
 }
 
 /// Something that the shim made, and destroys when this is dropped.
-struct Object {
-    shim: Shim,
-    pointer: abi::Object,
+pub(crate) struct Object {
+    pub(crate) shim: Shim,
+    pub(crate) pointer: abi::Object,
 }
 
-// SAFETY: these are saves and generator states, which autograd too reads and drops on any thread.
+// SAFETY: these are saves, generator states and thread states, which autograd too reads and drops on any thread.
 unsafe impl Send for Object {}
-// SAFETY: no call changes one after it has been made.
+// SAFETY: no call changes one once another thread can use it.
 unsafe impl Sync for Object {}
 
 impl Object {

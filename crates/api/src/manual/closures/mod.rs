@@ -2,7 +2,7 @@
 
 mod checkpoint;
 mod swap;
-mod tensors;
+pub(crate) mod tensors;
 
 pub use checkpoint::checkpoint;
 pub use swap::swap;

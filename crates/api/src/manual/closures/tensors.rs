@@ -4,19 +4,25 @@
 
 use std::error::Error;
 
-use ebbtide_libtorch::Shim;
 use ebbtide_libtorch::manual::{Hold, Packed, TensorRef, TensorSlot};
+use ebbtide_libtorch::{Shim, ShimError};
 use tch::Tensor;
 
-pub(super) fn lend(tensor: &Tensor) -> TensorRef<'_> {
+pub(crate) fn lend(tensor: &Tensor) -> TensorRef<'_> {
     // SAFETY: a tch tensor owns an `at::Tensor`, and this one is only read.
     unsafe { TensorRef::new(tensor.as_ptr().cast_mut().cast()) }
 }
 
 pub(super) fn unpack(hold: &Hold) -> Result<Tensor, Box<dyn Error>> {
+    Ok(receive(|slot| hold.unpack(slot))?)
+}
+
+pub(crate) fn receive(
+    fill: impl FnOnce(TensorSlot<'_>) -> Result<(), ShimError>,
+) -> Result<Tensor, ShimError> {
     let mut tensor = Tensor::new();
     // SAFETY: the tensor is undefined, and outlives the call.
-    hold.unpack(unsafe { TensorSlot::new(TensorRef::new(tensor.as_mut_ptr().cast())) })?;
+    fill(unsafe { TensorSlot::new(TensorRef::new(tensor.as_mut_ptr().cast())) })?;
     Ok(tensor)
 }
 

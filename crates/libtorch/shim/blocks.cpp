@@ -1,0 +1,327 @@
+// Watches a call of a block, and makes the call again on copies of its inputs.
+//
+// A block's saves are known by their position: how often autograd had asked for hooks before.
+#include <ATen/SavedTensorHooks.h>
+#include <ATen/ThreadLocalState.h>
+
+#include <list>
+#include <ranges>
+#include <span>
+#include <unordered_map>
+#include <unordered_set>
+
+#include "blocks_abi.h"
+#include "shim.h"
+
+namespace ebbtide {
+namespace blocks {
+
+// Larger state is seldom written, and is treated as an input.
+constexpr uint64_t kLargestSnapshot = 1 << 20;
+
+struct Source {
+  uint64_t bytes;
+  bool is_pinned;
+  // For one that is not: the storage itself until the capture, and then a copy.
+  c10::Storage snapshot;
+};
+
+struct Operand {
+  size_t source;
+  c10::DimVector sizes, strides;
+  int64_t offset;
+  caffe2::TypeMeta dtype;
+};
+
+struct Block final : manual::Object {
+  explicit Block(c10::Device device) : device(device) {}
+
+  const c10::Device device;
+  const at::ThreadLocalState thread_state;
+  const bool caches_casts = at::autocast::is_autocast_cache_enabled();
+  std::vector<Source> sources;
+  std::vector<Operand> operands;
+  // The default generators before the call. None, if setting them back would disturb a thread.
+  std::vector<at::Generator> random_states;
+};
+
+// The call that is running for the first time on this thread.
+struct Call {
+  std::shared_ptr<Step> step;
+  Block& block;
+  abi::Place next_save;
+  bool lists_weights;
+  // The storages that it must not write, or else the only ones that it may.
+  std::unordered_set<const void*> listed;
+  // Compiled code writes with no op, and says so here.
+  std::vector<std::pair<at::Tensor, int64_t>> versions;
+  bool is_repeatable = true;
+};
+thread_local Call* running = nullptr;
+// By a custom function's number: the place that follows its last save.
+thread_local std::unordered_map<uint64_t, abi::Place> function_ends;
+
+struct Rerun {
+  const Block& block;
+  std::span<const abi::Storage> wanted;
+  std::vector<c10::Storage> inputs, results;
+  size_t saves = 0;
+};
+thread_local Rerun* rerunning = nullptr;
+
+auto each(abi::Tensors tensors) {
+  return std::span(tensors.items, tensors.count) |
+         std::views::transform([](const at::Tensor* tensor) -> auto& { return *tensor; });
+}
+
+bool can_be_copied(const at::Tensor& tensor) {
+  return tensor.defined() && is_dense(tensor) && tensor.has_storage() &&
+         (tensor.is_cpu() || tensor.is_cuda()) && !tensor.is_conj() && !tensor.is_neg() &&
+         !tensor._is_zerotensor() && !tensor._fw_grad(0).defined();
+}
+
+// Under a checkpoint or other hooks, its saves are not ours to drop.
+bool may_open(const Step* step, const abi::BlockOffer& offer) {
+  return step && step->watches_ops && !running && !is_rerunning && !is_skipping() &&
+         is_between_ops() && c10::GradMode::is_enabled() && has_plain_dispatch() &&
+         torch::autograd::get_current_graph_task_id() == -1 && !manual::region &&
+         !at::SavedTensorDefaultHooks::get_hooks() &&
+         !c10::impl::TorchDispatchModeTLS::any_modes_set() &&
+         std::ranges::all_of(each(offer.inputs), can_be_copied) &&
+         std::ranges::all_of(each(offer.state), can_be_copied);
+}
+
+at::Tensor state_of(at::Generator generator) {
+  std::lock_guard lock(generator.mutex());
+  return generator.get_state();
+}
+
+bool has_drawn_since(const at::Generator& before) {
+  const at::Generator& now = at::globalContext().defaultGenerator(before.device());
+  return !state_of(before).equal(state_of(now));
+}
+
+// Nothing here is the step's work, so none of it is reported.
+auto unreported() {
+  return c10::make_scope_exit([was = std::exchange(is_rerunning, true)] { is_rerunning = was; });
+}
+
+void protect(Call& call, const at::Tensor& tensor) {
+  if (!tensor.defined() || !is_dense(tensor) || !tensor.has_storage()) return;
+  if (call.lists_weights) call.listed.insert(tensor.storage().unsafeGetStorageImpl());
+  if (!tensor.is_inference()) call.versions.emplace_back(tensor, tensor._version());
+}
+
+abi::Error open(const abi::BlockOffer* offer, void** made, uint32_t* number, abi::Storage* pinned,
+                size_t* count) {
+  return guarded([&] {
+    std::shared_ptr<Step> step = Step::current();
+    if (!may_open(step.get(), *offer)) return;
+    guard_collectives();
+    auto hidden = unreported();
+    auto block = std::make_unique<Block>(step->device);
+    auto call = std::make_unique<Call>(step, *block, abi::Place{step->blocks++, 0}, offer->lists_weights);
+    std::unordered_map<const void*, size_t> sources;
+    auto add = [&](const at::Tensor& tensor, bool is_state) {
+      const c10::Storage& storage = tensor.storage();
+      bool is_snapshot = is_state && storage.nbytes() <= kLargestSnapshot;
+      auto [source, is_new] = sources.emplace(storage.unsafeGetStorageImpl(), sources.size());
+      if (is_new) {
+        bool is_pinned = !is_snapshot && tensor.device() == step->device;
+        block->sources.push_back({storage.nbytes(), is_pinned, is_pinned ? c10::Storage() : storage});
+        if (is_pinned) pinned[(*count)++] = storage_on(step->device, tensor);
+      }
+      block->operands.push_back({source->second, c10::DimVector(tensor.sizes()),
+                                 c10::DimVector(tensor.strides()), tensor.storage_offset(),
+                                 tensor.dtype()});
+      if (!is_snapshot) protect(*call, tensor);
+    };
+    for (const at::Tensor& tensor : each(offer->inputs)) add(tensor, false);
+    for (const at::Tensor& tensor : each(offer->state)) add(tensor, true);
+    for (const at::Tensor& tensor : each(offer->weights)) protect(*call, tensor);
+    for (c10::Device device : {c10::Device(c10::kCPU), step->device}) {
+      at::Generator generator = at::globalContext().defaultGenerator(device);
+      std::lock_guard lock(generator.mutex());
+      block->random_states.push_back(generator.clone());
+      if (step->device.is_cpu()) break;
+    }
+    *number = call->next_save.call;
+    running = call.release();
+    *made = static_cast<manual::Object*>(block.release());
+  });
+}
+
+c10::Storage copy_of(const c10::Storage& storage) { return bytes_of(storage).clone().storage(); }
+
+abi::Error capture(void* block) {
+  return guarded([&] {
+    auto hidden = unreported();
+    for (Source& source : manual::as<Block>(block).sources) {
+      if (!source.is_pinned) source.snapshot = copy_of(source.snapshot);
+    }
+  });
+}
+
+abi::Error close(abi::Tensors outputs, abi::Storage* storages, bool* is_repeatable) {
+  std::unique_ptr<Call> call(std::exchange(running, nullptr));
+  return guarded([&] {
+    std::vector<c10::IValue> results;
+    for (const at::Tensor& output : each(outputs)) {
+      *storages++ = output.defined() ? storage_on(call->step->device, output) : abi::Storage{};
+      results.emplace_back(output);
+    }
+    // Or they would wait for the next op, and take memory through most of the next block.
+    if (call->step->has_python_saves) {
+      adopt_python_saves(call->step, c10::ArrayRef<const c10::IValue>(results.data(), results.size()));
+    }
+    auto hidden = unreported();
+    auto is_unchanged = [](const auto& known) { return known.first._version() == known.second; };
+    *is_repeatable = call->is_repeatable && std::ranges::all_of(call->versions, is_unchanged);
+    if (!draws_alone()) {
+      *is_repeatable &= std::ranges::none_of(call->block.random_states, has_drawn_since);
+      call->block.random_states.clear();
+    }
+  });
+}
+
+// Stands in the rerun's own graph, which is dropped with no backward pass.
+class Collector final : public torch::autograd::SavedVariableHooks {
+ public:
+  void call_pack_hook(const at::Tensor& tensor) override {
+    if (position_ < rerunning->wanted.size() && rerunning->wanted[position_].bytes > 0 &&
+        storage_on(rerunning->block.device, tensor).key) {
+      rerunning->results[position_] = tensor.storage();
+    }
+  }
+
+  at::Tensor call_unpack_hook() override {
+    TORCH_CHECK(false, "ebbtide: this tensor comes from the rerun of a block, and cannot be "
+                       "differentiated; leave that module out of `blocks`");
+  }
+
+ private:
+  const size_t position_ = rerunning->saves++;
+};
+
+// Casts that the rerun caches must not outlive it, unless the program is within autocast too.
+void forget_casts() {
+  at::autocast::increment_nesting();
+  if (at::autocast::decrement_nesting() == 0) at::autocast::clear_cache();
+}
+
+bool run_as_first_called(Rerun& rerun, bool (*body)(void*), void* context) {
+  // Observers are those of now: a profiler may have started or stopped.
+  at::RecordFunctionTLS observers = at::get_record_function_tls_();
+  at::ThreadLocalStateGuard thread_state(rerun.block.thread_state);
+  at::set_record_function_tls_(observers);
+  std::list<Rewind> rewinds;
+  for (const at::Generator& state : rerun.block.random_states) rewinds.emplace_back(state.device(), state);
+  auto restore = c10::make_scope_exit([region = std::exchange(manual::region, nullptr),
+                                       outer = std::exchange(rerunning, &rerun),
+                                       caches = at::autocast::is_autocast_cache_enabled()] {
+    manual::region = region;
+    rerunning = outer;
+    at::autocast::set_autocast_cache_enabled(caches);
+    forget_casts();
+  });
+  at::autocast::set_autocast_cache_enabled(rerun.block.caches_casts);
+  return body(context);
+}
+
+abi::Error rerun(void* captured, int64_t stream, const abi::Storage* pinned, size_t count,
+                 abi::Storage* results, size_t result_count, bool (*body)(void*), void* context,
+                 bool* ran_out_of_memory) {
+  return guarded_rerun(ran_out_of_memory, [&] {
+    const Block& block = manual::as<Block>(captured);
+    Detour detour(block.device, stream);
+    Rerun rerun = {block, {results, result_count}, {}, std::vector<c10::Storage>(result_count)};
+    // With copies, not even a kernel that writes unseen can spoil what backward will read.
+    size_t taken = 0;
+    for (const Source& source : block.sources) {
+      TORCH_CHECK(!source.is_pinned || taken < count, "a block was given too few inputs");
+      rerun.inputs.push_back(copy_of(
+          source.is_pinned ? detour.read({pinned[taken++].key, source.bytes}) : source.snapshot));
+    }
+    TORCH_CHECK(run_as_first_called(rerun, body, context), "the block failed");
+    rerun.inputs.clear();
+    // A result gives its memory away, so it must be nobody else's.
+    for (c10::Storage& result : rerun.results) {
+      if (result && !is_unreachable(result.unsafeGetStorageImpl(), result.nbytes(), 1, 0)) {
+        result = copy_of(result);
+      }
+    }
+    for (const c10::Storage& result : rerun.results) {
+      *results++ = result ? abi::Storage{result.unsafeGetStorageImpl(), result.nbytes()} : abi::Storage{};
+      if (result) pin(result.unsafeGetStorageImpl());
+    }
+  });
+}
+
+abi::Error lend(size_t index, at::Tensor* into) {
+  return guarded([&] {
+    TORCH_CHECK(rerunning, "no block is being rerun on this thread");
+    const Operand& operand = rerunning->block.operands.at(index);
+    at::Tensor tensor = tensor_over(rerunning->inputs[operand.source], operand.dtype);
+    tensor.unsafeGetTensorImpl()->set_sizes_and_strides(operand.sizes, operand.strides, operand.offset);
+    manual::give_tensor(std::move(tensor), into);
+  });
+}
+
+const abi::BlockTable table = {
+    .open = open,
+    .capture = capture,
+    .close = close,
+    .rerun = rerun,
+    .lend = lend,
+    .stand_aside = without_the_gil,
+};
+
+}  // namespace blocks
+
+bool is_rerunning_block() { return blocks::rerunning; }
+
+std::unique_ptr<torch::autograd::SavedVariableHooks> make_rerun_save() {
+  return blocks::rerunning ? std::make_unique<blocks::Collector>() : nullptr;
+}
+
+abi::Place count_block_save() {
+  if (!blocks::running) return {};
+  abi::Place& next = blocks::running->next_save;
+  return {next.call, next.position++};
+}
+
+void note_function_end(const at::RecordFunction& call) {
+  if (blocks::running) blocks::function_ends[call.seqNr()] = blocks::running->next_save;
+}
+
+abi::Place place_of_function_save(uint64_t function, uint32_t saves_from_here) {
+  auto end = blocks::function_ends.find(function);
+  if (end == blocks::function_ends.end() || end->second.position < saves_from_here) return {};
+  return {end->second.call, end->second.position - saves_from_here};
+}
+
+void forget_function_ends() {
+  if (!blocks::function_ends.empty()) blocks::function_ends = {};
+}
+
+// A generator of the program's own cannot be set back from here.
+void note_block_op(const at::RecordFunction& call, const Operator& op) {
+  if (blocks::running && op.generator && call.inputs()[*op.generator].isGenerator()) {
+    blocks::running->is_repeatable = false;
+  }
+}
+
+void note_block_results(const Storages& results) {
+  blocks::Call* running = blocks::running;
+  if (!running || running->lists_weights) return;
+  for (abi::Storage made : results) running->listed.insert(made.key);
+}
+
+void note_block_write(abi::Storage storage) {
+  blocks::Call* running = blocks::running;
+  if (running && running->listed.contains(storage.key) == running->lists_weights) {
+    running->is_repeatable = false;
+  }
+}
+
+}  // namespace ebbtide

@@ -1,0 +1,40 @@
+// The part of the interface that blocks use. src/blocks/abi.rs mirrors it.
+#pragma once
+
+#include "manual_abi.h"
+
+namespace ebbtide::abi {
+
+struct Tensors {
+  const at::Tensor* const* items;
+  size_t count;
+};
+
+struct BlockOffer {
+  // A rerun gets copies of both. Those of small `state` are as it was before the call.
+  Tensors inputs, state;
+  // What the call reads in place, and must not write.
+  Tensors weights;
+  // If not, it must write nothing that it has not made.
+  bool lists_weights;
+};
+
+// A `block` is the caller's, until it gives it to the manual table's `destroy`.
+struct BlockTable {
+  // It leaves `block` alone if this call cannot be one. Otherwise `close` must follow, on this
+  // thread. `pinned` has room for the inputs and the state, and gets what a rerun must be given.
+  Error (*open)(const BlockOffer* offer, void** block, uint32_t* call, Storage* pinned, size_t* count);
+  // Between `open` and the call itself, for a block that may be rerun.
+  Error (*capture)(void* block);
+  Error (*close)(Tensors outputs, Storage* storages, bool* is_repeatable);
+  // `results` has a size for each position that is wanted, and gets a pinned storage there.
+  Error (*rerun)(void* block, int64_t stream, const Storage* pinned, size_t count, Storage* results,
+                 size_t result_count, bool (*body)(void* context), void* context,
+                 bool* ran_out_of_memory);
+  // During `body`: one of the inputs and the state, counted together.
+  Error (*lend)(size_t index, at::Tensor* into);
+  // Calls `wait` without Python's lock.
+  void (*stand_aside)(void (*wait)(void* context), void* context);
+};
+
+}  // namespace ebbtide::abi

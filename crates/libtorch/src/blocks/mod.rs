@@ -1,0 +1,142 @@
+//! Offers a call of a block as one op that a plan may rerun.
+
+pub(crate) mod abi;
+mod recipe;
+
+use std::marker::PhantomData;
+use std::ptr;
+use std::sync::Arc;
+
+use ebbtide_ir::{BlockCall, Event, StorageRef};
+
+pub use recipe::{BlockBody, BlockInputs};
+pub(crate) use recipe::{stand_aside, take_offered};
+
+use crate::abi::Storage;
+use crate::manual::{Object, TensorRef};
+use crate::{EventSink, Shim, ShimError, TorchDevice};
+
+/// A call that is about to be made.
+#[derive(Clone, Copy)]
+pub struct BlockOffer<'a> {
+    /// For messages, and the same from step to step.
+    pub name: &'a str,
+    /// The tensors that it is given.
+    pub inputs: &'a [TensorRef<'a>],
+    /// Tensors that it may update, such as running statistics. They count on from `inputs`.
+    pub state: &'a [TensorRef<'a>],
+    /// The other tensors that it reads. A call that writes one is not rerun. With `None`, neither is
+    /// one that writes any tensor that it has not made.
+    pub weights: Option<&'a [TensorRef<'a>]>,
+}
+
+/// A call that is running. Dropping it says that the call failed.
+pub struct RunningBlock {
+    shim: Shim,
+    call: BlockCall,
+    /// `None` once it has ended.
+    sink: Option<Arc<dyn EventSink>>,
+    is_captured: bool,
+    /// The shim refers to it until the call has ended.
+    _block: Arc<Object>,
+    stays_on_its_thread: PhantomData<*const ()>,
+}
+
+impl TorchDevice {
+    /// Reports a call in the step that this thread runs on this device. It gives `None` for one that
+    /// cannot be a block: under a checkpoint, inside another, or in a step that needs no plan.
+    pub fn begin_block(
+        &self,
+        offer: BlockOffer<'_>,
+        body: Arc<dyn BlockBody>,
+    ) -> Result<Option<RunningBlock>, ShimError> {
+        let shared = &self.reruns.0;
+        let Some(sink) = shared.sink.lock().as_ref().and_then(|sink| sink.upgrade()) else {
+            return Ok(None);
+        };
+        let tensors = abi::Offer {
+            inputs: offer.inputs.into(),
+            state: offer.state.into(),
+            weights: offer.weights.unwrap_or_default().into(),
+            lists_weights: offer.weights.is_some(),
+        };
+        let mut pinned = vec![Storage::NONE; offer.inputs.len() + offer.state.len()];
+        let (shim, mut pointer, mut call, mut count) = (shared.shim, ptr::null_mut(), 0, 0);
+        // SAFETY: the tensors are borrowed, `pinned` has the room that the shim asks for, and the
+        // guard that is made next closes the call on this thread.
+        unsafe {
+            (shim.0.blocks.open)(
+                &tensors,
+                &mut pointer,
+                &mut call,
+                pinned.as_mut_ptr(),
+                &mut count,
+            )
+        }
+        .check()?;
+        if pointer.is_null() {
+            return Ok(None);
+        }
+        let (block, call) = (Arc::new(Object { shim, pointer }), BlockCall(call));
+        let mut running = RunningBlock {
+            shim,
+            call,
+            sink: Some(Arc::clone(&sink)),
+            is_captured: false,
+            _block: Arc::clone(&block),
+            stays_on_its_thread: PhantomData,
+        };
+        let (name, inputs) = (&format!("block {}", offer.name), &present(&pinned[..count]));
+        self.begin_op(inputs);
+        let (sent, is_captured) = recipe::offering(shared, block, body, || {
+            sink.on_event(Event::BlockBegin { call, name, inputs })
+        });
+        running.is_captured = is_captured;
+        sent.map_err(|error| ShimError::Torch(error.to_string()))?;
+        Ok(Some(running))
+    }
+}
+
+impl RunningBlock {
+    /// Whether the plan means to rerun this call.
+    pub fn is_captured(&self) -> bool {
+        self.is_captured
+    }
+
+    /// Reports that the call has returned these tensors.
+    pub fn end(mut self, outputs: &[TensorRef<'_>]) -> Result<(), ShimError> {
+        self.close(outputs, true)
+    }
+
+    fn close(&mut self, outputs: &[TensorRef<'_>], has_returned: bool) -> Result<(), ShimError> {
+        let Some(sink) = self.sink.take() else {
+            return Ok(());
+        };
+        let (mut storages, mut is_repeatable) = (vec![Storage::NONE; outputs.len()], false);
+        // SAFETY: this thread has the call open, the tensors are borrowed, and each has a place.
+        let closed = unsafe {
+            (self.shim.0.blocks.close)(outputs.into(), storages.as_mut_ptr(), &mut is_repeatable)
+        }
+        .check();
+        let sent = sink.on_event(Event::BlockEnd {
+            call: self.call,
+            outputs: &present(&storages),
+            is_repeatable: is_repeatable && has_returned && closed.is_ok(),
+        });
+        closed.and(sent.map_err(|error| ShimError::Torch(error.to_string())))
+    }
+}
+
+impl Drop for RunningBlock {
+    fn drop(&mut self) {
+        // The call's own error is the one to tell of.
+        let _ = self.close(&[], false);
+    }
+}
+
+fn present(storages: &[Storage]) -> Vec<StorageRef> {
+    storages
+        .iter()
+        .filter_map(|storage| storage.get())
+        .collect()
+}
