@@ -37,6 +37,12 @@ pub(super) struct Meter {
     pub(super) largest_growth: Bytes,
     /// While above zero, what is allocated is no part of a plain step.
     pub(super) detours: u32,
+    entry: Usage,
+    latest: Usage,
+    /// The limit is on the whole device, so nothing is exempt from it. Traces are as ever.
+    counts_everything: bool,
+    /// If everything counts, what was exempt as each recorded op began.
+    pub(super) gradient_levels: Vec<Bytes>,
 }
 
 impl Meter {
@@ -48,8 +54,32 @@ impl Meter {
             old_absent: absent,
             largest_growth: self.largest_growth,
             detours: self.detours,
+            entry: usage,
+            latest: usage,
             ..Self::default()
         };
+    }
+
+    pub(super) fn count_everything(&mut self) {
+        // Overhead that stays is in use at the next entry, so plans need no margin for it.
+        (self.counts_everything, self.most_overhead) = (true, Bytes::ZERO);
+    }
+
+    /// What would count against the limit after `wanted` more was allocated.
+    pub(super) fn need(&self, wanted: Bytes) -> Bytes {
+        let total = |usage: Usage| usage.allocated + usage.fragmentation + usage.overhead;
+        match self.counts_everything {
+            true => (total(self.latest) + wanted).saturating_sub(total(self.entry)),
+            false => self.counted + self.waste + wanted,
+        }
+    }
+
+    /// A figure that leaves out what is exempt, as it counts against the limit.
+    fn in_full(&self, level: Bytes) -> Bytes {
+        match self.counts_everything {
+            true => (level + self.exempt).saturating_sub(self.entry.allocated),
+            false => level,
+        }
     }
 
     /// Exact if, since the last reading, there was only compute or only one move.
@@ -62,13 +92,13 @@ impl Meter {
             0 => (peak + absent.min(self.absent)).saturating_sub(surplus.max(self.surplus)),
             _ => Bytes::ZERO,
         };
-        (self.absent, self.surplus) = (absent, surplus);
+        (self.absent, self.surplus, self.latest) = (absent, surplus, usage);
+        self.peak = self.peak.max(self.in_full(peak));
+        self.unmanaged_peak = self.unmanaged_peak.max(self.in_full(unmanaged));
         self.counted = growth(&mut self.exempt, usage.allocated);
         self.waste = growth(&mut self.old_fragmentation, usage.fragmentation)
             + usage.overhead.min(self.most_overhead);
-        self.peak = self.peak.max(peak);
         self.op_peak = self.op_peak.max(unmanaged);
-        self.unmanaged_peak = self.unmanaged_peak.max(unmanaged);
     }
 
     pub(super) fn exempt_gradient(&mut self, bytes: Bytes) {
@@ -80,6 +110,9 @@ impl Meter {
 
     /// Starts a new op, and gives the level that the last would have reached with nothing moved.
     pub(super) fn next_op(&mut self) -> Bytes {
+        if self.counts_everything {
+            self.gradient_levels.push(self.in_full(Bytes::ZERO));
+        }
         let growth = self.op_peak.saturating_sub(self.op_started_at);
         self.largest_growth = self.largest_growth.max(growth);
         self.op_started_at = (self.counted + self.absent).saturating_sub(self.surplus);

@@ -103,6 +103,11 @@ impl Pager {
         state.step = Some(step);
     }
 
+    /// Counts new gradients and all overhead against the limit of the step that has just begun.
+    pub(crate) fn count_everything(&self) {
+        self.state.lock().meter.count_everything();
+    }
+
     /// Stops holding the limit. It gives `None` if no step had begun.
     pub fn end_step(&self) -> Option<Measurements> {
         self.on_timeline(Timeline::end);
@@ -128,6 +133,7 @@ impl Pager {
             fault: step.fault,
             unmovable: step.unmovable,
             last_op_peak: meter.next_op(),
+            gradient_levels: take(&mut meter.gradient_levels),
             timeline: step.timeline,
         })
     }
@@ -255,7 +261,7 @@ impl Pager {
     fn shortage(&self, wanted: Bytes) -> Option<Bytes> {
         let State { meter, step, .. } = &mut *self.measure();
         let step = step.as_mut()?;
-        let need = meter.counted + meter.waste + wanted;
+        let need = meter.need(wanted);
         (need > step.limit).then(|| {
             step.waste = step.waste.max(meter.waste);
             need

@@ -49,6 +49,8 @@ pub struct Measurements {
     /// The saved bytes that could not move, apart from those that the program held.
     pub unmovable: UnmovableBytes,
     pub(crate) last_op_peak: Bytes,
+    /// The new gradients as each recorded op began, if they counted against the limit.
+    pub(crate) gradient_levels: Vec<Bytes>,
     pub(super) probed: Bytes,
     pub(super) timeline: Timeline,
 }
