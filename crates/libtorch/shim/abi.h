@@ -9,7 +9,7 @@
 
 namespace ebbtide::abi {
 
-constexpr uint32_t kAbiVersion = 3;
+constexpr uint32_t kAbiVersion = 4;
 using Error = const char*;
 
 // A CUDA device's index, or this.
@@ -32,6 +32,7 @@ struct DeviceUsage {
   uint64_t allocated;
   uint64_t highest;
   uint64_t ever_allocated;
+  uint64_t reserved;
 };
 
 // What the shim calls. `listener` is the one that was given to `enter`, and `left_out` counts the

@@ -14,8 +14,10 @@ c10::StorageImpl& storage_at(void* key) { return *static_cast<c10::StorageImpl*>
 abi::DeviceUsage usage_of(c10::DeviceIndex device) {
   c10::DeviceAllocator* allocator = c10::getDeviceAllocator(c10::kCUDA);
   if (!allocator->initialized()) return {};
-  auto bytes = allocator->getDeviceStats(device).allocated_bytes[0];
-  return {uint64_t(bytes.current), uint64_t(bytes.peak), uint64_t(bytes.allocated)};
+  auto stats = allocator->getDeviceStats(device);
+  auto bytes = stats.allocated_bytes[0];
+  return {uint64_t(bytes.current), uint64_t(bytes.peak), uint64_t(bytes.allocated),
+          uint64_t(stats.reserved_bytes[0].current)};
 }
 
 abi::Error device_usage(int32_t device, abi::DeviceUsage* usage) {

@@ -7,7 +7,7 @@ use ebbtide_ir::{Bytes, Obstacle, StorageKey, StorageRef};
 
 use crate::ShimError;
 
-pub(crate) const ABI_VERSION: u32 = 3;
+pub(crate) const ABI_VERSION: u32 = 4;
 pub(crate) const CPU: i32 = -1;
 pub(crate) const OBSTACLES: [Obstacle; 4] = [
     Obstacle::Small,
@@ -70,6 +70,7 @@ pub(crate) struct DeviceUsage {
     pub(crate) allocated: u64,
     pub(crate) highest: u64,
     pub(crate) ever_allocated: u64,
+    pub(crate) reserved: u64,
 }
 
 #[repr(C)]

@@ -107,6 +107,14 @@ impl TorchDevice {
         self.id
     }
 
+    /// On a GPU, what torch has allocated, and what it has cached beyond that.
+    pub fn allocated_and_cached(&self) -> Result<(Bytes, Bytes), ShimError> {
+        let mut now = abi::DeviceUsage::default();
+        (self.shim.0.device_usage)(self.id.index(), &mut now).check()?;
+        let cached = now.reserved.saturating_sub(now.allocated);
+        Ok((Bytes(now.allocated), Bytes(cached)))
+    }
+
     pub(crate) fn begin_step(&self, sink: &Arc<dyn EventSink>, watch_ops: bool) {
         *self.reruns.0.sink.lock() = Some(Arc::downgrade(sink));
         self.is_watching_ops.store(watch_ops, Relaxed);
@@ -286,6 +294,7 @@ mod tests {
             allocated,
             highest,
             ever_allocated,
+            reserved: 0,
         };
         let last = reading(10, 50, 100);
         assert_eq!(cuda_peak_between(last, reading(12, 60, 200), true), 60);
