@@ -122,13 +122,9 @@ fn below_the_floor_a_step_runs_at_the_floor_with_one_warning() {
     for _ in 0..3 {
         assert_eq!(rig.step(&wide).unwrap().peak_resident_bytes, 3 << 20);
     }
-    let expected = Warning::BelowFloor {
-        budget: Bytes::mib(2),
-        floor: Bytes::mib(3),
-        op: OpIdx(2),
-        name: "logits".into(),
-    };
-    assert_eq!(rig.engine.take_warnings(), std::slice::from_ref(&expected));
+    let [expected] = rig.engine.take_warnings().try_into().unwrap();
+    let cause = "the budget of 2 MiB is below this step's floor of 3 MiB, set by op2 (logits)";
+    assert!(expected.to_string().starts_with(cause), "{expected}");
     let refused = Rig::new(config(2, true)).step(&wide);
     assert!(matches!(refused, Err(ExecutorError::Strict(warning)) if warning == expected));
 }

@@ -2,13 +2,14 @@
 
 use std::sync::Arc;
 
-use ebbtide_ir::Bytes;
+use ebbtide_ir::{Bytes, Floor};
 use ebbtide_planner::PlanError;
 
+use super::ceiling::Target;
 use super::follower::Fit;
 use super::kind::Kind;
 use super::scale::Scale;
-use super::{Engine, Running, Warning, Watch};
+use super::{Engine, Running, Terms, Warning, Watch, floor};
 use crate::{ExecutorError, Measurements, WarmupExecutor};
 
 impl Engine {
@@ -18,6 +19,10 @@ impl Engine {
         running: &Running,
         measured: &mut Measurements,
     ) -> Result<bool, ExecutorError> {
+        let terms = running.terms;
+        if terms.ceiling.is_some() && running.watch == Watch::Ops {
+            (self.state.lock().damper).note_gradients(terms.budget, measured.gradients);
+        }
         let followed = running
             .follower
             .as_ref()
@@ -28,12 +33,12 @@ impl Engine {
                 return self.conclude_replay(running, fit, measured).map(|()| true);
             }
             (Some(Err(departure)), _) if self.config.strict => return Err(departure.into()),
-            (_, Some(recorder)) => self.learn(recorder, measured)?,
+            (_, Some(recorder)) => self.learn(recorder, terms, measured)?,
             (_, None) => {
                 self.state.lock().repertoire.note_stranger();
                 // Its floor is unknown until its kind has been recorded.
                 self.review_faults(measured)?;
-                let (budget, peak) = (self.config.budget, measured.peak);
+                let (budget, peak) = (terms.budget, measured.peak);
                 if peak > budget && measured.fault.is_none() && running.watch == Watch::Ops {
                     self.state.lock().warn(Warning::Overshoot { budget, peak });
                 }
@@ -42,17 +47,31 @@ impl Engine {
         Ok(false)
     }
 
+    /// Replaces the plans that were made for another target.
+    pub(super) fn plan_for(&self, target: Target) -> Result<(), PlanError> {
+        let outdated = self.state.lock().repertoire.outdated_by(target);
+        for old in outdated {
+            let new = self.fit(old.kind.aiming_at(target).succeeding(&old.plan), old.scale)?;
+            let mut state = self.state.lock();
+            state.stats.replans += u64::from(new.plan.schedule() != old.plan.schedule());
+            state.repertoire.replace(&old.kind, new);
+        }
+        Ok(())
+    }
+
     fn learn(
         &self,
         recorder: &WarmupExecutor,
+        terms: Terms,
         measured: &mut Measurements,
     ) -> Result<(), ExecutorError> {
-        let kind = self.recorded_kind(recorder, measured);
-        self.state.lock().stats.floor_bytes = kind.floor().0;
+        let kind = self.recorded_kind(recorder, terms, measured);
+        let floor = kind.floor_at(Scale::default(), true);
+        self.state.lock().stats.floor_bytes = floor.map_or(0, |floor| floor.bytes.0);
         measured.unmovable.held = kind.held.0;
-        self.review(&kind, kind.floor(), measured)?;
+        self.review(&kind, floor, terms, measured)?;
         let fit = self.fit(kind, Scale::default())?;
-        let (fits, host_bytes) = (fit.fits(&self.config), fit.plan.host_bytes());
+        let (fits, host_bytes) = (fit.fits(), fit.plan.host_bytes());
 
         let mut state = self.state.lock();
         let is_first = state.repertoire.latest().is_none();
@@ -73,18 +92,19 @@ impl Engine {
     ) -> Result<(), ExecutorError> {
         let Fit { kind, scale, .. } = &fit;
         let predicted_seconds = fit.seconds * kind.pace();
-        if running.watch == Watch::Saves {
+        let terms = running.terms;
+        if running.watch == Watch::Ops {
+            measured.unmovable.held = scale.apply(kind.held).0;
+        } else if terms.ceiling.is_none() {
             // Unwatched gradients were counted, so take off as much as the trace accounts for.
             for peak in [&mut measured.peak, &mut measured.unmanaged_peak] {
                 *peak = peak
                     .saturating_sub(kind.gradients)
                     .max(scale.apply(kind.peak).min(*peak));
             }
-        } else {
-            measured.unmovable.held = scale.apply(kind.held).0;
         }
         let recorder = running.recorder.as_ref().filter(|_| running.checks);
-        let afresh = recorder.map(|recorder| self.recorded_kind(recorder, measured));
+        let afresh = recorder.map(|recorder| self.recorded_kind(recorder, terms, measured));
         let next = match kind.corrected(afresh, *scale, measured) {
             Some((new, scale)) => self.fit(new.succeeding(&fit.plan), scale)?,
             None => match self.without_banned_ops(kind) {
@@ -97,16 +117,24 @@ impl Engine {
         }
         let has_changed =
             !Arc::ptr_eq(&next.plan, &fit.plan) && next.plan.schedule() != fit.plan.schedule();
-        let fits = next.fits(&self.config);
-        let floor = next.scale.apply(next.kind.floor()).min(measured.peak);
+        let fits = next.fits();
+        let makes_gradients = match running.watch {
+            Watch::Ops => measured.gradients > Bytes::ZERO,
+            Watch::Saves => terms.target.has_gradients,
+        };
+        let floor = (next.kind.floor_at(next.scale, makes_gradients)).map(|floor| Floor {
+            bytes: floor.bytes.min(measured.peak),
+            ..floor
+        });
+        let floor_kind = Arc::clone(&next.kind);
 
         let mut state = self.state.lock();
         state.stats.replans += u64::from(has_changed);
-        state.stats.floor_bytes = floor.0;
+        state.stats.floor_bytes = floor.map_or(0, |floor| floor.bytes.0);
         state.stats.predicted_seconds = predicted_seconds;
         state.repertoire.note_replay(kind, next, fits);
         drop(state);
-        self.review(kind, floor, measured)
+        self.review(&floor_kind, floor, terms, measured)
     }
 
     fn fit(&self, kind: Kind, scale: Scale) -> Result<Fit, PlanError> {
@@ -127,7 +155,12 @@ impl Engine {
         pool.trim(planned + Bytes(planned.0 / 4));
     }
 
-    fn recorded_kind(&self, recorder: &WarmupExecutor, measured: &mut Measurements) -> Kind {
+    fn recorded_kind(
+        &self,
+        recorder: &WarmupExecutor,
+        terms: Terms,
+        measured: &mut Measurements,
+    ) -> Kind {
         let residency = self.pager.residency();
         // The link's speed is known only once its copies have ended.
         residency.sync_all_transfers();
@@ -135,6 +168,7 @@ impl Engine {
             recorder.finish(measured),
             measured,
             residency.tier().bytes_per_second(),
+            terms.target,
         )
     }
 
@@ -142,13 +176,15 @@ impl Engine {
     fn review(
         &self,
         kind: &Kind,
-        floor: Bytes,
+        floor: Option<Floor>,
+        Terms {
+            budget, ceiling, ..
+        }: Terms,
         measured: &Measurements,
     ) -> Result<(), ExecutorError> {
-        let budget = self.config.budget;
         self.review_faults(measured)?;
-        if let Some(warning) = kind.floor_warning(budget, floor) {
-            return self.warn_or_fail(warning);
+        if let Some(floor) = floor.filter(|floor| floor.bytes > budget) {
+            return self.warn_or_fail(floor::warning(&kind.trace, floor, budget, ceiling));
         }
         // A step that was planned for a floor above the budget has had its warning.
         if measured.peak > budget && measured.fault.is_none() && kind.floor() <= budget {

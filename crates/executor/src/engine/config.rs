@@ -11,7 +11,8 @@ use crate::Verify;
 #[derive(Clone)]
 #[non_exhaustive]
 pub struct EngineConfig {
-    /// The most that a step may add to the device's memory.
+    /// The most that a step may add to the device's memory, apart from new gradients. A step that
+    /// is entered under a [`Ceiling`](crate::Ceiling) has its own.
     pub budget: Bytes,
     /// The most that may be in the host tier.
     pub host_cap: Bytes,

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use ebbtide_ir::{Event, Plan};
+use ebbtide_ir::{Bytes, Event, Plan};
 use ebbtide_planner::PlanError;
 use parking_lot::Mutex;
 
@@ -41,14 +41,16 @@ impl Fit {
 
     /// Whether a step needs no op events. Without them new gradients cannot be told from the
     /// rest, so those must fit too.
-    pub(super) fn fits(&self, config: &EngineConfig) -> bool {
-        self.kind.plain_need(self.scale) <= config.budget && self.plan.schedule().is_empty()
+    pub(super) fn fits(&self) -> bool {
+        self.kind.plain_need(self.scale) <= self.kind.target.budget
+            && self.plan.schedule().is_empty()
     }
 }
 
 pub(super) struct Follower {
     replay: ReplayExecutor,
     config: Arc<EngineConfig>,
+    budget: Bytes,
     state: Mutex<State>,
 }
 
@@ -67,6 +69,7 @@ impl Follower {
     pub(super) fn new(
         pager: Arc<Pager>,
         config: Arc<EngineConfig>,
+        budget: Bytes,
         current: Fit,
         untried: Vec<Fit>,
     ) -> Self {
@@ -77,11 +80,12 @@ impl Follower {
             pager,
             Arc::clone(plan),
             Arc::clone(&kind.guide),
-            kind.limit(&config, *scale),
+            kind.limit(budget, *scale),
         );
         Self {
             replay,
             config,
+            budget,
             state: Mutex::new(State {
                 current,
                 untried,
@@ -141,7 +145,7 @@ impl Follower {
     }
 
     fn switch_to(&self, fit: Fit) -> bool {
-        let limit = fit.kind.limit(&self.config, fit.scale);
+        let limit = fit.kind.limit(self.budget, fit.scale);
         let switched =
             self.replay
                 .switch(Arc::clone(&fit.plan), Arc::clone(&fit.kind.guide), limit);

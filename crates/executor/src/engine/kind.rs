@@ -2,13 +2,15 @@
 
 use std::sync::Arc;
 
-use ebbtide_ir::{ActionKind, Bytes, Floor, Guide, Limits, OpIdx, Plan, Trace, check};
+use ebbtide_ir::{ActionKind, Bytes, Floor, Guide, Limits, Op, OpIdx, Plan, Trace, check};
 use ebbtide_planner::{PlanError, simulate};
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
+use super::EngineConfig;
+use super::ceiling::Target;
+use super::floor::GradientProfile;
 use super::scale::Scale;
-use super::{EngineConfig, Warning};
 use crate::Measurements;
 
 /// Stands in for the link's speed until a copy has been timed, when a plan seldom has any.
@@ -30,7 +32,10 @@ const MARGIN_STEP: Bytes = Bytes::mib(2);
 pub(super) struct Kind {
     pub(super) trace: Arc<Trace>,
     pub(super) guide: Arc<Guide>,
+    pub(super) target: Target,
     pub(super) gradients: Bytes,
+    /// Empty unless it was recorded under a ceiling.
+    gradient_profile: Arc<GradientProfile>,
     pub(super) peak: Bytes,
     pub(super) held: Bytes,
     floor: Option<Floor>,
@@ -90,12 +95,16 @@ impl Kind {
         (trace, guide): (Trace, Guide),
         measured: &mut Measurements,
         link: Option<f64>,
+        target: Target,
     ) -> Self {
         // A trace has median times, which leave out the interruptions that every step suffers.
         let measured_seconds: f64 = measured.op_seconds(trace.ops().len()).iter().sum();
         let pace =
             Some(measured_seconds / trace.unmanaged_seconds()).filter(|pace| pace.is_finite());
+        let gradient_levels = std::mem::take(&mut measured.gradient_levels);
         Self {
+            target,
+            gradient_profile: Arc::new(GradientProfile::new(&trace, gradient_levels)),
             floor: trace.floor(),
             peak: trace.unmanaged_peak(),
             held: held_through_forward(&trace),
@@ -118,25 +127,28 @@ impl Kind {
         self.floor.map_or(Bytes::ZERO, |floor| floor.bytes)
     }
 
-    /// The warning for a step of this kind whose floor is `floor`.
-    pub(super) fn floor_warning(&self, budget: Bytes, floor: Bytes) -> Option<Warning> {
-        let op = self.floor.filter(|_| floor > budget)?.op;
-        let name = self.trace.ops()[op.index()].name.clone();
-        Some(Warning::BelowFloor {
-            budget,
-            floor,
+    /// The floor of a step of this size, and with its gradients if it makes them under a ceiling.
+    pub(super) fn floor_at(&self, scale: Scale, makes_gradients: bool) -> Option<Floor> {
+        let without = self.floor.map(|Floor { bytes, op }| Floor {
+            bytes: scale.apply(bytes),
             op,
-            name,
-        })
+        });
+        let with = self
+            .gradient_profile
+            .floor(scale)
+            .filter(|_| makes_gradients);
+        with.into_iter()
+            .chain(without)
+            .max_by_key(|floor| floor.bytes)
     }
 
     /// What the pager holds a step to: the budget, or the floor if that is surely higher.
-    pub(super) fn limit(&self, config: &EngineConfig, scale: Scale) -> Bytes {
+    pub(super) fn limit(&self, budget: Bytes, scale: Scale) -> Bytes {
         let floor = scale.apply(self.floor()).min(self.floor());
-        if floor > config.budget {
+        if floor > budget {
             floor + self.margin
         } else {
-            config.budget
+            budget
         }
     }
 
@@ -150,14 +162,20 @@ impl Kind {
         if let Some(timed) = self.plans.lock().get(&scale) {
             return Ok(timed.clone());
         }
+        let with_gradients = (self.target.has_gradients)
+            .then(|| self.gradient_profile.added_to(&self.trace, scale))
+            .flatten()
+            .map(|ops| self.trace_with(ops));
+        let trace = with_gradients.as_ref().unwrap_or(&self.trace);
+        let floor = with_gradients.as_ref().and_then(Trace::floor);
         let limits = Limits {
             budget: scale
-                .undo(config.budget.saturating_sub(self.margin))
-                .max(self.floor()),
+                .undo(self.target.budget.saturating_sub(self.margin))
+                .max(floor.map_or(self.floor(), |floor| floor.bytes)),
             host_cap: Some(scale.undo(config.host_cap)),
             link_bytes_per_second: self.link,
         };
-        let plan_for = |limits| ebbtide_planner::plan(&*config.planner, &self.trace, &limits);
+        let plan_for = |limits| ebbtide_planner::plan(&*config.planner, trace, &limits);
         let plan = match plan_for(limits) {
             // The pool still keeps the cap, and says so when it turns a storage away.
             Err(PlanError::HostCapTooSmall { .. }) => plan_for(Limits {
@@ -167,12 +185,12 @@ impl Kind {
             outcome => outcome,
         }?;
         let time = |plan| Timed {
-            seconds: simulate(&self.trace, &plan, &limits).step_seconds * scale.factor(),
+            seconds: simulate(trace, &plan, &limits).step_seconds * scale.factor(),
             plan: Arc::new(plan),
         };
         let new = time(plan);
         let timed = (self.proven.as_ref())
-            .and_then(|proven| check(&self.trace, proven.schedule().clone(), &limits).ok())
+            .and_then(|proven| check(trace, proven.schedule().clone(), &limits).ok())
             .map(time)
             .filter(|old| old.seconds <= new.seconds * WORTHWHILE_GAIN)
             .filter(|old| !offloads(&old.plan) || offloads(&new.plan))
@@ -200,18 +218,31 @@ impl Kind {
         for op in banned {
             ops[op.index()].rerunnable = Some(false);
         }
-        let storages = self.trace.storages().to_vec();
-        let trace = Trace::new(storages, ops, self.trace.backward_from());
         Self {
-            trace: Arc::new(trace.expect("whether an op may be rerun never invalidates a trace")),
+            trace: Arc::new(self.trace_with(ops)),
             ..self.unplanned()
         }
+    }
+
+    /// The same kind, to be planned for another target.
+    pub(super) fn aiming_at(&self, target: Target) -> Self {
+        Self {
+            target,
+            ..self.unplanned()
+        }
+    }
+
+    fn trace_with(&self, ops: Vec<Op>) -> Trace {
+        let storages = self.trace.storages().to_vec();
+        let trace = Trace::new(storages, ops, self.trace.backward_from());
+        trace.expect("the ops read and create what they did before")
     }
 
     fn unplanned(&self) -> Self {
         Self {
             trace: Arc::clone(&self.trace),
             guide: Arc::clone(&self.guide),
+            gradient_profile: Arc::clone(&self.gradient_profile),
             plans: Mutex::default(),
             proven: None,
             pace: Mutex::new(self.pace()),
@@ -248,11 +279,21 @@ impl Kind {
         if let Some(new) = afresh.as_ref().filter(|_| seconds > 0.0) {
             *self.pace.lock() = new.pace() * new.trace.unmanaged_seconds() / seconds;
         }
+        // A step that finds its gradients there says nothing of one that makes them.
+        let afresh = afresh.map(|new| match new.gradients {
+            Bytes::ZERO => Self {
+                gradient_profile: Arc::new(self.gradient_profile.carried_to(&new.trace)),
+                ..new
+            },
+            _ => new,
+        });
+        let gradients = |kind: &Self| kind.gradient_profile.highest().0 as f64;
         let is_outdated_by = |new: &Self| {
             differ(seconds, new.trace.unmanaged_seconds(), TIME_TOLERANCE)
                 || differ(self.link, new.link, TIME_TOLERANCE)
                 || sizes_differ(self.peak, new.peak)
                 || sizes_differ(self.floor(), new.floor())
+                || differ(gradients(self), gradients(new), MEMORY_TOLERANCE)
                 || rerunnable_ops(&new.trace) < rerunnable_ops(&self.trace)
         };
         match afresh.filter(is_outdated_by) {

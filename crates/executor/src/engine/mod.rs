@@ -1,7 +1,9 @@
 //! The step's life cycle, the same for every framework.
 
+mod ceiling;
 mod conclusion;
 mod config;
+mod floor;
 mod follower;
 mod kind;
 mod repertoire;
@@ -12,15 +14,17 @@ mod step;
 use std::mem::{Discriminant, discriminant};
 use std::sync::Arc;
 
-use ebbtide_ir::{Event, Trace};
+use ebbtide_ir::{Bytes, Event, Trace};
 use ebbtide_residency::{Device, ResidencyManager, Tier};
 use parking_lot::Mutex;
 
+pub use ceiling::Ceiling;
 pub use config::EngineConfig;
-pub use report::{Stats, UnmovableBytes, Warning};
+pub use report::{FloorOp, Stats, UnmovableBytes, Warning};
 pub use step::{Step, Watch};
 
 use crate::{Executor, ExecutorError, Measurements, Pager, WarmupExecutor};
+use ceiling::{Damper, Target};
 use follower::Follower;
 use repertoire::{Forecast, Repertoire};
 
@@ -48,6 +52,7 @@ struct State {
     is_busy: bool,
     running: Option<Running>,
     repertoire: Repertoire,
+    damper: Damper,
     stats: Stats,
     /// Stalls are added up only when asked for, because that waits for the device.
     last_step: Option<Arc<Mutex<Measurements>>>,
@@ -62,6 +67,15 @@ struct Running {
     recorder: Option<Arc<WarmupExecutor>>,
     checks: bool,
     watch: Watch,
+    terms: Terms,
+}
+
+/// What a step is held to, and what its plans are made for.
+#[derive(Clone, Copy)]
+struct Terms {
+    budget: Bytes,
+    ceiling: Option<Ceiling>,
+    target: Target,
 }
 
 impl State {
@@ -96,7 +110,14 @@ impl Engine {
 
     /// Starts a step on this thread. Its events may come from any thread.
     pub fn enter(self: &Arc<Self>) -> Result<Step, ExecutorError> {
-        Step::begin(self)
+        Step::begin(self, None)
+    }
+
+    /// Starts a step whose budget is what a ceiling leaves, instead of the configured one.
+    ///
+    /// Plans are made again at once when the room shrinks, and later when it has grown for good.
+    pub fn enter_under(self: &Arc<Self>, ceiling: Ceiling) -> Result<Step, ExecutorError> {
+        Step::begin(self, Some(ceiling))
     }
 
     /// Handles an event, in a step or between steps.
@@ -136,6 +157,12 @@ impl Engine {
         }
     }
 
+    /// What the last step copied to the host tier, trials included. It waits for nothing.
+    pub fn written_bytes(&self) -> Bytes {
+        let stats = self.state.lock().stats;
+        Bytes(stats.offloaded_bytes + stats.trial_bytes)
+    }
+
     /// The trace of the plan that was last made or followed.
     pub fn trace(&self) -> Option<Arc<Trace>> {
         (self.state.lock().repertoire.latest()).map(|fit| Arc::clone(&fit.kind.trace))
@@ -146,20 +173,39 @@ impl Engine {
         std::mem::take(&mut self.state.lock().warnings)
     }
 
-    fn begin_step(&self) -> Result<Watch, ExecutorError> {
+    fn begin_step(&self, ceiling: Option<Ceiling>) -> Result<Watch, ExecutorError> {
         let mut state = self.state.lock();
         if std::mem::replace(&mut state.is_busy, true) {
             return Err(ExecutorError::SessionIsBusy);
         }
-        let forecast = state.repertoire.forecast();
+        let budget = ceiling.map_or(self.config.budget, Ceiling::room);
+        let target = match ceiling {
+            Some(_) => state.damper.target_for(budget),
+            None => Target {
+                budget,
+                has_gradients: false,
+            },
+        };
         drop(state);
+        let leaving = Leaving(self);
+        self.plan_for(target)?;
+        std::mem::forget(leaving);
 
-        self.pager.begin_step(self.config.budget);
-        let running = self.executors_for(forecast);
+        let forecast = self.state.lock().repertoire.forecast();
+        self.pager.begin_step(budget);
+        if ceiling.is_some() {
+            self.pager.count_everything();
+        }
+        let terms = Terms {
+            budget,
+            ceiling,
+            target,
+        };
+        let running = self.executors_for(forecast, terms);
         Ok(self.state.lock().running.insert(running).watch)
     }
 
-    fn executors_for(&self, forecast: Option<Forecast>) -> Running {
+    fn executors_for(&self, forecast: Option<Forecast>, terms: Terms) -> Running {
         let pager = || Arc::clone(&self.pager);
         let Some(Forecast {
             likeliest,
@@ -176,11 +222,13 @@ impl Engine {
                 recorder: Some(warmup),
                 checks: false,
                 watch: Watch::Ops,
+                terms,
             };
         };
         let follower = Arc::new(Follower::new(
             pager(),
             Arc::clone(&self.config),
+            terms.budget,
             likeliest,
             others,
         ));
@@ -195,16 +243,17 @@ impl Engine {
             recorder,
             checks,
             watch,
+            terms,
         }
     }
 
     fn abandon_step(&self) {
         let _leaving = Leaving(self);
-        let (_, measured) = self.stop_running();
+        let (running, measured) = self.stop_running();
         // The step has failed already, and a mismatch left waiting would fail the next.
         let _ = self.pager.finish_checks();
         self.pager.residency().sync_all_transfers();
-        self.publish(measured, false);
+        self.publish(running.terms, measured, false);
     }
 
     fn finish_step(&self) -> Result<(), ExecutorError> {
@@ -213,7 +262,7 @@ impl Engine {
         let checked = self.pager.finish_checks().map_err(ExecutorError::from);
         let outcome = checked.and_then(|()| self.conclude(&running, &mut measured));
         self.pager.residency().wait_for_transfers();
-        self.publish(measured, matches!(outcome, Ok(true)));
+        self.publish(running.terms, measured, matches!(outcome, Ok(true)));
         outcome.map(drop)
     }
 
@@ -224,9 +273,10 @@ impl Engine {
             .expect("a `Step` ends once")
     }
 
-    fn publish(&self, measured: Measurements, replayed: bool) {
+    fn publish(&self, terms: Terms, measured: Measurements, replayed: bool) {
         let mut state = self.state.lock();
         state.stats = Stats {
+            budget_bytes: terms.budget.0,
             offloaded_bytes: measured.offloaded.0,
             recomputed_bytes: measured.recomputed.0,
             trial_bytes: measured.tried.0,

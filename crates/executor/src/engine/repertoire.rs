@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::Watch;
+use super::ceiling::Target;
 use super::follower::Fit;
 use super::kind::Kind;
 
@@ -50,6 +51,24 @@ pub(super) struct Forecast {
 impl Repertoire {
     pub(super) fn latest(&self) -> Option<&Fit> {
         self.entries.first().map(|entry| &entry.fit)
+    }
+
+    /// The plans that were made for another target.
+    pub(super) fn outdated_by(&self, target: Target) -> Vec<Fit> {
+        let fits = self.entries.iter().map(|entry| &entry.fit);
+        fits.filter(|fit| fit.kind.target != target)
+            .cloned()
+            .collect()
+    }
+
+    pub(super) fn replace(&mut self, old: &Arc<Kind>, new: Fit) {
+        if !new.fits() {
+            self.wary = WARY_STEPS;
+        }
+        let mut fits = self.entries.iter_mut().map(|entry| &mut entry.fit);
+        if let Some(fit) = fits.find(|fit| Arc::ptr_eq(&fit.kind, old)) {
+            *fit = new;
+        }
     }
 
     pub(super) fn forecast(&self) -> Option<Forecast> {

@@ -1,11 +1,16 @@
 //! What a user learns about a step.
 
+use std::fmt;
+
 use ebbtide_ir::{Bytes, Obstacle, OpIdx};
 
 /// Figures for the last step.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct Stats {
+    /// The budget that the step ran under. If it followed from a limit on the whole device, new
+    /// gradients count against it, and are part of the peaks and the floor.
+    pub budget_bytes: u64,
     /// Bytes copied to the host tier.
     pub offloaded_bytes: u64,
     /// Bytes dropped and computed again.
@@ -62,6 +67,39 @@ impl UnmovableBytes {
     }
 }
 
+/// The op that sets a step's floor.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct FloorOp {
+    /// Its position in the step.
+    pub index: OpIdx,
+    /// Its name in the trace.
+    pub name: String,
+    /// Whether it is part of a cross-entropy loss, or handles that loss's logits.
+    pub is_in_loss: bool,
+}
+
+impl FloorOp {
+    fn advice(&self) -> &'static str {
+        match self.is_in_loss {
+            true => {
+                "; that op is part of the loss, which needs far less memory when it is computed a few rows at a time, as by Python's ebbtide.chunked_cross_entropy"
+            }
+            false => "",
+        }
+    }
+}
+
+impl fmt::Display for FloorOp {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} ({})", self.index, self.name)
+    }
+}
+
+fn whole_mib(bytes: Bytes) -> u64 {
+    bytes.0.div_ceil(Bytes::mib(1).0)
+}
+
 /// A promise that a step could not keep. Each kind is given once; its results are still right.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 #[non_exhaustive]
@@ -71,16 +109,28 @@ impl UnmovableBytes {
 )]
 pub enum Warning {
     #[error(
-        "the budget of {budget} is below this step's floor of {floor}, set by {op} ({name}): its \
+        "the budget of {budget} is below this step's floor of {floor}, set by {op}: its \
          operands and the tensors that the program still holds cannot move; raise the budget to \
-         {} MiB or shrink the batch",
-        floor.0.div_ceil(Bytes::mib(1).0)
+         {} MiB or shrink the batch{}",
+        whole_mib(*floor), op.advice()
     )]
     BelowFloor {
         budget: Bytes,
         floor: Bytes,
-        op: OpIdx,
-        name: String,
+        op: FloorOp,
+    },
+    #[error(
+        "this step does not fit in the limit of {limit}: {in_use} was in use before it, and its \
+         floor is {floor}, set by {op}: its operands, new gradients and the tensors that the \
+         program still holds cannot move; set max_memory above {} MiB, if the device has that \
+         much, or shrink the batch{}",
+        whole_mib(*in_use + *floor), op.advice()
+    )]
+    OverLimit {
+        limit: Bytes,
+        in_use: Bytes,
+        floor: Bytes,
+        op: FloorOp,
     },
     #[error(
         "a step peaked at {peak}, over its budget of {budget}, because no plan foresaw what it allocated; leave that much headroom"

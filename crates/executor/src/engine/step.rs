@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::marker::PhantomData;
 use std::sync::Arc;
 
-use super::Engine;
+use super::{Ceiling, Engine};
 use crate::ExecutorError;
 
 thread_local! {
@@ -31,11 +31,14 @@ pub struct Step {
 }
 
 impl Step {
-    pub(super) fn begin(engine: &Arc<Engine>) -> Result<Self, ExecutorError> {
+    pub(super) fn begin(
+        engine: &Arc<Engine>,
+        ceiling: Option<Ceiling>,
+    ) -> Result<Self, ExecutorError> {
         if IS_IN_STEP.get() {
             return Err(ExecutorError::ThreadIsBusy);
         }
-        let watch = engine.begin_step()?;
+        let watch = engine.begin_step(ceiling)?;
         IS_IN_STEP.set(true);
         Ok(Self {
             engine: Some(Arc::clone(engine)),
