@@ -50,7 +50,9 @@ mod recipes;
 mod replay;
 mod warmup;
 
-pub use engine::{Engine, EngineConfig, Mode, Stats, Step, UnmovableBytes, Warning, Watch};
+pub use engine::{
+    Ceiling, Engine, EngineConfig, FloorOp, Mode, Stats, Step, UnmovableBytes, Warning, Watch,
+};
 pub use error::{Departure, ExecutorError};
 pub use pager::{Measurements, Pager};
 pub use recipes::Verify;
