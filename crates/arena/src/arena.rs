@@ -170,6 +170,16 @@ impl Arena {
         Lease(self)
     }
 
+    /// The memory that holds no block, and is kept for reuse.
+    pub fn idle_bytes(&self) -> usize {
+        self.lock().pages.bytes_idle()
+    }
+
+    /// Returns idle memory to the system, until at most this much is left.
+    pub fn keep_idle(&self, most_bytes: usize) {
+        self.lock().pages.keep_idle(&self.mapping, most_bytes);
+    }
+
     pub(crate) fn resident_bytes(&self) -> usize {
         self.lock().pages.bytes_resident()
     }

@@ -27,3 +27,4 @@ mod resident;
 
 pub use arena::{Arena, ArenaUsage, Lease};
 pub use overhead::Overhead;
+pub use resident::ResidentMemory;

@@ -31,6 +31,10 @@ impl Pages {
         self.users.len() * PAGE
     }
 
+    pub(crate) fn bytes_idle(&self) -> usize {
+        self.idle.len() * PAGE
+    }
+
     pub(crate) fn bytes_resident(&self) -> usize {
         (self.users.len() + self.idle.len()) * PAGE
     }
@@ -88,7 +92,13 @@ impl Pages {
     }
 
     pub(crate) fn return_idle(&mut self, mapping: &Mapping) {
-        while let Some(page) = self.idle.pop_last() {
+        self.keep_idle(mapping, 0);
+    }
+
+    pub(crate) fn keep_idle(&mut self, mapping: &Mapping, most_bytes: usize) {
+        while self.bytes_idle() > most_bytes
+            && let Some(page) = self.idle.pop_last()
+        {
             // SAFETY: an idle page has no block.
             unsafe { mapping.discard(page) };
         }

@@ -3,16 +3,18 @@
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 
-/// Keeps its file open: opening it for each reading slows a step that is bound by dispatch.
+/// Reads the process's resident memory.
+///
+/// It keeps its file open: opening it for each reading slows a step that is bound by dispatch.
 #[derive(Default)]
-pub(crate) struct ResidentMemory {
+pub struct ResidentMemory {
     /// With the process that opened it, which it goes on describing after a fork.
     statm: Option<(u32, File)>,
 }
 
 impl ResidentMemory {
     /// It is `None` without `/proc`.
-    pub(crate) fn bytes(&mut self) -> Option<usize> {
+    pub fn bytes(&mut self) -> Option<usize> {
         let process = std::process::id();
         let (_, statm) = match &mut self.statm {
             Some(open) if open.0 == process => open,

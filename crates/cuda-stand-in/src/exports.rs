@@ -152,6 +152,10 @@ export! {
         give(milliseconds, (seconds * 1e3) as f32)
     }
 
+    fn cuMemGetInfo_v2(free: Out<usize>, total: Out<usize>) {
+        give(free, gpu.device_bytes.saturating_sub(gpu.streams.memory.bytes_in(Space::Device)))?;
+        give(total, gpu.device_bytes)
+    }
     fn cuMemHostRegister_v2(address: usize, len: usize, _flags: u32) {
         gpu.refuse_during_capture()?;
         // SAFETY: the driver's contract has the caller keep the range mapped while registered.

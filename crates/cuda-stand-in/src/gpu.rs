@@ -59,6 +59,8 @@ pub(crate) struct Gpu {
     idle_queries: u32,
     /// The device that the present call is for.
     pub(crate) device: usize,
+    /// The size that the driver reports for one memory, which all devices share. Nothing enforces it.
+    pub(crate) device_bytes: usize,
     pub(crate) context_references: [usize; DEVICES],
     /// The waiting engine, and the engine that waits issued from now on do not wait for.
     pub(crate) ignored_waits: Option<(Engine, Engine)>,
@@ -89,6 +91,7 @@ impl Gpu {
             next_handle: FIRST_HANDLE,
             idle_queries: 0,
             device: 0,
+            device_bytes: 80 << 30,
             context_references: [0; DEVICES],
             ignored_waits: None,
             calls: Vec::new(),

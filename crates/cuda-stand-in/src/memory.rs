@@ -63,8 +63,12 @@ impl Memory {
     }
 
     pub(crate) fn pinned_bytes(&self) -> usize {
-        let pinned = (self.regions.values()).filter(|region| region.space == Space::Pinned);
-        pinned.map(|region| region.len).sum()
+        self.bytes_in(Space::Pinned)
+    }
+
+    pub(crate) fn bytes_in(&self, space: Space) -> usize {
+        let regions = (self.regions.values()).filter(|region| region.space == space);
+        regions.map(|region| region.len).sum()
     }
 
     pub(crate) fn allows(&self, work: Work) -> bool {

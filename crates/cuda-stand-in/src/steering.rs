@@ -9,6 +9,7 @@ use std::mem::take;
 use std::sync::Mutex;
 
 use crate::gpu::{GPU, lock};
+use crate::memory::Space;
 use crate::{Engine, Schedule};
 
 fn lend_lines(lines: impl Iterator<Item = String>) -> *const c_char {
@@ -75,6 +76,14 @@ extern "C" fn stand_in_take_faults() -> *const c_char {
 #[unsafe(no_mangle)]
 extern "C" fn stand_in_pinned_bytes() -> usize {
     lock(&GPU).streams.memory.pinned_bytes()
+}
+
+/// Resizes the device's memory so that this much is free, and gives its new size.
+#[unsafe(no_mangle)]
+extern "C" fn stand_in_leave_free(bytes: usize) -> usize {
+    let gpu = &mut *lock(&GPU);
+    gpu.device_bytes = gpu.streams.memory.bytes_in(Space::Device) + bytes;
+    gpu.device_bytes
 }
 
 #[unsafe(no_mangle)]

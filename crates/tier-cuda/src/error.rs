@@ -81,6 +81,12 @@ pub enum CudaError {
 }
 
 impl CudaError {
+    /// Once in a process: a driver that fails one copy's event may fail them all.
+    pub(crate) fn warn_of_waiting_on_host(&self) {
+        static WARNED: std::sync::Once = std::sync::Once::new();
+        WARNED.call_once(|| tracing::warn!("waiting for a copy on the host, because {self}"));
+    }
+
     pub(crate) fn driver(call: &'static str, code: CUresult) -> Self {
         Self::Driver {
             call,

@@ -26,6 +26,7 @@
 //! # }
 //! ```
 
+mod capacity;
 mod driver;
 mod error;
 mod event_pool;
@@ -35,6 +36,7 @@ mod slabs;
 mod stopwatch;
 mod tier;
 
+pub use capacity::Capacity;
 pub use error::CudaError;
 pub use slabs::spare_memory;
 pub use tier::CudaTier;

@@ -84,7 +84,7 @@ impl CopyQueue {
             }),
             Err(error) => {
                 // The copy has started, and no stream can wait for it: finish it here.
-                tracing::warn!("waiting for a copy on the host, because {error}");
+                error.warn_of_waiting_on_host();
                 stream
                     .synchronize(current)
                     .inspect_err(|_| mem::forget(host))?;

@@ -5,10 +5,9 @@ use std::sync::Arc;
 use ebbtide_ir::Bytes;
 use ebbtide_residency::{HostRange, SlabId};
 use parking_lot::Mutex;
-use sysinfo::{ProcessRefreshKind, ProcessesToUpdate, System};
 
-use crate::CudaError;
 use crate::driver::{Current, PinnedRange, PinnedSlab};
+use crate::{Capacity, CudaError};
 
 /// Left for the rest of the process, since pinned pages can never be reclaimed.
 const HEADROOM: Bytes = Bytes::mib(256);
@@ -44,18 +43,5 @@ impl Slabs {
 /// The memory that both the machine and the process's control group can spare for pinning, if the
 /// system says.
 pub fn spare_memory() -> Option<Bytes> {
-    let mut system = System::new().ok()?;
-    system.refresh_memory();
-    let on_machine = (system.total_memory() > 0).then(|| system.available_memory());
-
-    let pid = sysinfo::get_current_pid().ok()?;
-    let no_details = ProcessRefreshKind::nothing().without_tasks();
-    system.refresh_processes_specifics(ProcessesToUpdate::Some(&[pid]), false, no_details);
-    let in_group = (system.process(pid))
-        .and_then(|process| process.cgroup_limits())
-        // Not `free_memory`, which counts the page cache as used although it would give way.
-        .map(|limits| limits.total_memory.saturating_sub(limits.rss));
-
-    let available = on_machine.into_iter().chain(in_group).min()?;
-    Some(Bytes(available).saturating_sub(HEADROOM))
+    Capacity::of_host().map(|host| host.free.saturating_sub(HEADROOM))
 }
