@@ -29,6 +29,7 @@ _set_capturing = _function("set_capturing", None, c_size_t, c_bool)
 _take_calls = _function("take_calls", c_char_p)
 _take_faults = _function("take_faults", c_char_p)
 pinned_bytes = _function("pinned_bytes", c_size_t)
+leave_free = _function("leave_free", c_size_t, c_size_t)
 context_references = _function("context_references", c_size_t, c_size_t)
 
 

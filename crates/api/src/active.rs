@@ -3,6 +3,8 @@
 use std::cell::RefCell;
 use std::sync::Arc;
 
+use ebbtide_libtorch::Shim;
+
 use crate::runtime::Runtime;
 use crate::{DeviceId, OffloadSession};
 
@@ -40,6 +42,6 @@ impl Drop for Activation {
 ///
 /// What it runs and saves may vary between steps. Outside a session it only runs `region`.
 pub fn skip_offload<T>(region: impl FnOnce() -> T) -> T {
-    let _skipping = get().map(|session| session.shim().skip());
+    let _skipping = get().and_then(|session| session.shim()).map(Shim::skip);
     region()
 }

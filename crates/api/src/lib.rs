@@ -30,9 +30,12 @@
 mod active;
 mod capture;
 mod config;
+mod disable;
 mod error;
+mod gauge;
 #[doc(hidden)]
 pub mod manual;
+mod memory_limit;
 mod ranks;
 mod runtime;
 mod session;
@@ -40,7 +43,7 @@ mod session;
 pub use active::skip_offload;
 pub use config::OffloadConfig;
 pub use ebbtide_executor::{
-    Departure, ExecutorError, Mode, Stats, UnmovableBytes, Verify, Warning,
+    Departure, ExecutorError, FloorOp, Mode, Stats, UnmovableBytes, Verify, Warning,
 };
 pub use ebbtide_ir as ir;
 pub use ebbtide_libtorch::DeviceId;

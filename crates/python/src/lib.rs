@@ -4,6 +4,7 @@
 
 mod errors;
 mod manual;
+mod messages;
 mod planning;
 mod session;
 
