@@ -20,6 +20,14 @@ from ebbtide import OffloadConfig, OffloadSession, OverlapPlanner
         ("max_resident_activation_mb", True, TypeError, "is True; give a number"),
         ("max_offload_activation_mb", -0.5, ValueError, "is -0.5; give"),
         ("max_offload_activation_mb", None, TypeError, "is None; give"),
+        ("max_memory", "lots", ValueError, 'is "lots"; give a size such as "22GiB"'),
+        ("max_memory", "22,5GB", ValueError, 'is "22,5GB"; a comma can mark'),
+        ("max_memory", "120%", ValueError, 'is "120%"; give a percentage'),
+        ("max_memory", 0.9, ValueError, 'is "0.9"; add a unit'),
+        ("max_memory", -1, ValueError, 'is "-1"; give a size'),
+        ("max_memory", float("inf"), ValueError, 'is "inf"; give a size'),
+        ("max_memory", True, TypeError, "is True; give a size"),
+        ("max_memory", {0: "22GiB"}, TypeError, "give a size"),
         ("planner", "best", ValueError, '"best"; choose one of: greedy, overlap'),
         ("planner", 3, TypeError, "is 3; give a name"),
         ("planner", OverlapPlanner, TypeError, "an instance with build"),
@@ -40,9 +48,12 @@ def test_a_bad_setting_is_refused(setting, value, error, message):
         OffloadConfig(**{setting: value})
 
 
-def test_a_session_needs_a_config_with_a_budget():
-    with pytest.raises(ValueError, match="set max_resident_activation_mb"):
-        OffloadSession()
+def test_both_kinds_of_budget_are_refused():
+    with pytest.raises(ValueError, match=r'"22GiB" and .* is 4096; give only one'):
+        OffloadConfig(4096, max_memory="22GiB")
+
+
+def test_a_bare_number_is_no_config():
     with pytest.raises(TypeError, match="config is 4096; give an OffloadConfig"):
         OffloadSession(4096)
 

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     import torch
 
 _CPU = -1
+_MIB = 2**20
 _LARGEST_STORAGE = 2**63
 
 
@@ -23,9 +24,12 @@ _LARGEST_STORAGE = 2**63
 class OffloadConfig:
     """A session's settings.
 
+    With neither ``max_memory`` nor ``max_resident_activation_mb`` the budget is
+    automatic: the memory that is free, less a reserve.
+
     Attributes:
         max_resident_activation_mb: The budget, in MiB: the most that a step may add to
-            the device's memory, apart from new gradients. A session needs one.
+            the device's memory, apart from new gradients.
         max_offload_activation_mb: A cap on pinned memory or disk space, in MiB. It
             reserves nothing, and is for the whole host: each of ``LOCAL_WORLD_SIZE``
             ranks gets an equal share of it, or of the memory or disk space that is
@@ -44,6 +48,9 @@ class OffloadConfig:
             dropped: ``"all"``, or a ``"sample"`` of one cache line in thirteen, which
             can miss a change to a few elements. The default is ``"sample"`` on a GPU,
             and ``"all"`` on the CPU or under ``strict``.
+        max_memory: A limit on all that the process keeps on the device: weights,
+            gradients and optimizer state count too. It is a size such as ``"22GiB"``,
+            a part of the device's memory such as ``"90%"``, or a count of bytes.
     """
 
     max_resident_activation_mb: float | None = None
@@ -54,9 +61,10 @@ class OffloadConfig:
     min_storage_bytes: int = 65536
     device: str | torch.device | None = None
     verify_reruns: Literal["all", "sample"] | None = None
+    max_memory: str | float | None = None
 
     def __post_init__(self) -> None:
-        to_native(self)
+        to_native(self).validate()
 
 
 def to_native(config: OffloadConfig) -> _native.Config:
@@ -71,6 +79,7 @@ def to_native(config: OffloadConfig) -> _native.Config:
             "budget_mb": None
             if budget is None
             else _mib("max_resident_activation_mb", budget),
+            "max_memory": _max_memory(config.max_memory),
             "host_cap_mb": _mib("max_offload_activation_mb", host_cap),
             "planner": _planner(config),
             "spill_dir": _folder(config.spill_dir),
@@ -95,6 +104,20 @@ def _mib(setting: str, value: object) -> float:
         return float(value)
     except OverflowError:
         _refuse(setting, value, "a smaller number of MiB", ValueError)
+
+
+def _max_memory(value: object) -> str | None:
+    if value is None:
+        return None
+    if isinstance(value, bool) or not isinstance(value, str | numbers.Real):
+        remedy = (
+            "a size such as '22GiB', a percentage such as '90%', or a count of bytes"
+        )
+        _refuse("max_memory", value, remedy)
+    # A product such as `0.9 * total` is seldom whole.
+    if isinstance(value, float) and _MIB <= value < _LARGEST_STORAGE:
+        return str(int(value))
+    return str(value)
 
 
 def _min_storage_bytes(value: object) -> int:

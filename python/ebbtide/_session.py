@@ -33,6 +33,9 @@ class Stats:
     """Figures for the last step.
 
     Attributes:
+        budget_bytes: The budget that the step ran under. If it followed from
+            ``max_memory`` or was automatic, new gradients count against it, and are
+            part of the peaks and the floor.
         offloaded_bytes: Copied to pinned memory or to disk.
         recomputed_bytes: Dropped and computed again.
         trial_bytes: Copied only to try a recipe, and counted nowhere else.
@@ -51,6 +54,7 @@ class Stats:
             ``small``, ``skipped``, ``tagged``, ``not_dense`` and ``tier_refused``.
     """
 
+    budget_bytes: int
     offloaded_bytes: int
     recomputed_bytes: int
     trial_bytes: int
@@ -68,7 +72,9 @@ class Stats:
 class OffloadSession(_native.Scope):
     """Holds each step that is wrapped in ``with session:`` to a memory budget.
 
-    The first step is traced, and later ones replay a plan made from that trace.
+    The first step is traced, and later ones replay a plan made from that trace. With
+    no config the budget is the memory that is free, less a reserve. A session that is
+    made while ``EBBTIDE_DISABLE`` is ``1`` only runs its steps.
     """
 
     # The inherited `__exit__` uses this and `_warn`.
@@ -79,10 +85,10 @@ class OffloadSession(_native.Scope):
         if not isinstance(config, OffloadConfig):
             raise TypeError(
                 f"config is {config!r}; give an OffloadConfig, "
-                "such as OffloadConfig(max_resident_activation_mb=4096)"
+                "such as OffloadConfig(max_memory='22GiB')"
             )
         self._config = config
-        self._native = _native.Session(to_native(config), _shim.library())
+        self._native = _native.Session(to_native(config), _shim.library)
 
     @staticmethod
     def get_active() -> OffloadSession | None:

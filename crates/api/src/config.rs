@@ -9,6 +9,7 @@ use ebbtide_ir::Bytes;
 use ebbtide_planner::{DEFAULT_PLANNER, Planner, planner_by_name};
 use ebbtide_tier_disk::SpillFolder;
 
+use crate::memory_limit::MemoryLimit;
 use crate::ranks::LocalRanks;
 use crate::{DeviceId, Error};
 
@@ -17,6 +18,7 @@ use crate::{DeviceId, Error};
 #[must_use]
 pub struct OffloadConfig {
     budget_mb: Option<f64>,
+    max_memory: Option<String>,
     host_cap_mb: Option<f64>,
     planner: PlannerChoice,
     spill_dir: Option<PathBuf>,
@@ -44,6 +46,8 @@ impl fmt::Debug for PlannerChoice {
 /// Settings that have been checked.
 pub(crate) struct Settings {
     pub(crate) engine: EngineConfig,
+    /// If there is one, it replaces the engine's budget.
+    pub(crate) limit: Option<MemoryLimit>,
     pub(crate) ranks: LocalRanks,
     pub(crate) spill_folder: Option<SpillFolder>,
     pub(crate) min_storage: Bytes,
@@ -55,6 +59,7 @@ impl Default for OffloadConfig {
     fn default() -> Self {
         Self {
             budget_mb: None,
+            max_memory: None,
             host_cap_mb: None,
             planner: PlannerChoice::Named(DEFAULT_PLANNER.into()),
             spill_dir: None,
@@ -67,9 +72,21 @@ impl Default for OffloadConfig {
 }
 
 impl OffloadConfig {
-    /// The defaults. A budget must be added.
+    /// The defaults, with the automatic budget: the memory that is free, less a reserve.
     pub fn new() -> Self {
         Self::default()
+    }
+
+    /// A limit on all that the process keeps on the device: weights, gradients and optimizer state
+    /// count too. Each step's budget is what that leaves as it starts.
+    ///
+    /// It is a size such as `"22GiB"`, a part of the device's memory such as `"90%"`, or a count of
+    /// bytes. It excludes [`Self::max_resident_activation_mb`].
+    pub fn max_memory(self, limit: impl fmt::Display) -> Self {
+        Self {
+            max_memory: Some(limit.to_string()),
+            ..self
+        }
     }
 
     /// The budget, in MiB: the most that a step may add to the device's memory, apart from new
@@ -149,18 +166,23 @@ impl OffloadConfig {
 
     /// Checks the values that have been set, as making a session would.
     pub fn validate(&self) -> Result<(), Error> {
-        let with_any_budget = self
-            .clone()
-            .max_resident_activation_mb(self.budget_mb.unwrap_or(0.0));
-        with_any_budget.into_settings().map(drop)
+        self.clone().into_settings().map(drop)
     }
 
     pub(crate) fn into_settings(self) -> Result<Settings, Error> {
         let size = |setting, value| Bytes::from_mib(value).ok_or(Error::BadSize { setting, value });
-        let mut engine = EngineConfig::new(size(
-            "max_resident_activation_mb",
-            self.budget_mb.ok_or(Error::NoBudget)?,
-        )?);
+        let (budget, limit) = match (self.budget_mb, self.max_memory) {
+            (Some(budget_mb), Some(max_memory)) => {
+                return Err(Error::TwoBudgets {
+                    max_memory,
+                    budget_mb,
+                });
+            }
+            (Some(mib), None) => (size("max_resident_activation_mb", mib)?, None),
+            (None, Some(text)) => (Bytes::ZERO, Some(MemoryLimit::parse(&text)?)),
+            (None, None) => (Bytes::ZERO, Some(MemoryLimit::Automatic)),
+        };
+        let mut engine = EngineConfig::new(budget);
         if let Some(cap) = self.host_cap_mb {
             engine.host_cap = size("max_offload_activation_mb", cap)?;
         }
@@ -171,6 +193,7 @@ impl OffloadConfig {
         };
         Ok(Settings {
             engine,
+            limit,
             ranks: LocalRanks::from_environment()?,
             spill_folder: self
                 .spill_dir

@@ -1,7 +1,7 @@
 //! Everything that a session can refuse or fail with.
 
 use ebbtide_executor::ExecutorError;
-use ebbtide_ir::FileError;
+use ebbtide_ir::{Bytes, FileError};
 use ebbtide_libtorch::ShimError;
 use ebbtide_planner::UnknownPlanner;
 use ebbtide_tier_cuda::CudaError;
@@ -19,9 +19,47 @@ pub enum Error {
         /// What it was given.
         value: f64,
     },
-    /// No budget was given.
-    #[error("no budget was given; set max_resident_activation_mb to the MiB that a step may take")]
-    NoBudget,
+    /// `max_memory` cannot be read.
+    #[error("max_memory is {value:?}; {remedy}")]
+    BadMaxMemory {
+        /// What it was given.
+        value: String,
+        /// What to give instead.
+        remedy: &'static str,
+    },
+    /// Both kinds of budget were given.
+    #[error(
+        "max_memory is {max_memory:?} and max_resident_activation_mb is {budget_mb}; give only \
+         one: the first limits the whole process, and the second what a step adds to it"
+    )]
+    TwoBudgets {
+        /// The limit on the process.
+        max_memory: String,
+        /// The budget of a step.
+        budget_mb: f64,
+    },
+    /// `max_memory` leaves nothing for a step.
+    #[error(
+        "max_memory comes to {limit}, but {in_use} is in use before the step starts, for weights, \
+         gradients, optimizer state and the rest of the process; raise max_memory well above that"
+    )]
+    LimitTooLow {
+        /// The limit in bytes.
+        limit: Bytes,
+        /// What the process has on the device.
+        in_use: Bytes,
+    },
+    /// The system does not say how much RAM there is, or how much the process has.
+    #[error(
+        "cannot read the amount of RAM from /proc; mount it, or set max_resident_activation_mb"
+    )]
+    UnknownMemory,
+    /// `EBBTIDE_DISABLE` is neither a yes nor a no.
+    #[error("EBBTIDE_DISABLE is {0:?}; set it to 1 to turn sessions off, or to 0, or unset it")]
+    BadDisable(String),
+    /// A session that does nothing was asked for its trace.
+    #[error("EBBTIDE_DISABLE is set, so this session traces nothing; unset it")]
+    Disabled,
     /// The environment's count of ranks is not a positive whole number.
     #[error(
         "LOCAL_WORLD_SIZE is {0:?}; set it to the number of ranks on this host, such as 8, or unset it"

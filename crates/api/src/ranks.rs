@@ -32,7 +32,11 @@ impl LocalRanks {
             // With nobody to starve, it may use whatever is freed later.
             return cap;
         }
-        Bytes(room().map_or(cap, |room| room.min(cap)).0 / self.0)
+        self.divide(room().map_or(cap, |room| room.min(cap)))
+    }
+
+    pub(crate) fn divide(self, bytes: Bytes) -> Bytes {
+        Bytes(bytes.0 / self.0)
     }
 
     /// Says why the cap that a warning names is not the one that the user set.

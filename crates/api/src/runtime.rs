@@ -1,10 +1,11 @@
 //! The wiring: a torch device, the tier that suits it, and an engine over both.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Once};
 
-use ebbtide_executor::{Engine, ExecutorError, Verify, Watch};
-use ebbtide_ir::Event;
+use ebbtide_arena::ResidentMemory;
+use ebbtide_executor::{Ceiling, Engine, ExecutorError, Mode, Verify, Watch};
+use ebbtide_ir::{Bytes, Event};
 use ebbtide_libtorch::{EventSink, Observation, RamLease, Shim, TorchDevice};
 use ebbtide_residency::Tier;
 use ebbtide_tier_cuda::{CudaError, CudaTier, spare_memory};
@@ -13,6 +14,7 @@ use parking_lot::Mutex;
 
 use crate::capture::CaptureGuard;
 use crate::config::Settings;
+use crate::gauge::{Gauge, Memory};
 use crate::ranks::LocalRanks;
 use crate::{DeviceId, Error};
 
@@ -23,6 +25,11 @@ pub(crate) struct Runtime {
     pub(crate) device: Arc<TorchDevice>,
     sink: Arc<CaptureGuard<Sink>>,
     ranks: LocalRanks,
+    /// `None` if the budget is fixed.
+    gauge: Option<Mutex<Gauge>>,
+    first_ceiling: Once,
+    /// Where spills go, until that has been said.
+    destination: Mutex<Option<String>>,
     /// A step has had saves that are seen only while ops are watched.
     needs_ops: AtomicBool,
     /// Given as a warning once something has been spilled.
@@ -62,6 +69,7 @@ impl Runtime {
             DeviceId::Cuda(index) => Some(Arc::new(CudaTier::new(index)?)),
             _ => None,
         };
+        let mut destination = "pinned host memory".into();
         let (tier, caveat, ram): (Arc<dyn Tier>, _, _) = if let Some(gpu) = gpu.clone() {
             config.host_cap = ranks.share(config.host_cap, spare_memory);
             (gpu, None, None)
@@ -70,7 +78,7 @@ impl Runtime {
                 .spill_folder
                 .clone()
                 .map_or_else(SpillFolder::find_default, Ok)?;
-            tracing::info!(folder = ?folder.path(), "activations over the budget will be spilled");
+            destination = format!("{:?} (spill_dir), which wears an SSD", folder.path());
             config.host_cap = ranks.share(config.host_cap, || folder.free_space());
             let caveat = folder.caveat().cloned();
             (
@@ -87,6 +95,10 @@ impl Runtime {
         // feeds the engine with the events that are observed for the device.
         let device = Arc::new(unsafe { TorchDevice::new(shim, id, settings.min_storage) }?);
         let engine = Arc::new(Engine::new(device.clone(), tier, config));
+        let memory = match &gpu {
+            Some(gpu) => Memory::Gpu(Arc::clone(&device), Arc::clone(gpu)),
+            None => Memory::Ram(ResidentMemory::default(), ranks),
+        };
         Ok(Self {
             sink: Arc::new(CaptureGuard {
                 sink: Sink(Arc::clone(&engine)),
@@ -97,6 +109,9 @@ impl Runtime {
             shim,
             device,
             ranks,
+            gauge: (settings.limit).map(|limit| Mutex::new(Gauge::new(limit, memory))),
+            first_ceiling: Once::new(),
+            destination: Mutex::new(Some(destination)),
             needs_ops: AtomicBool::new(false),
             caveat: Mutex::new(caveat),
             _ram: ram,
@@ -107,7 +122,10 @@ impl Runtime {
         if self.sink.is_capturing() {
             return Err(CudaError::Capturing.into());
         }
-        let step = self.engine.enter()?;
+        let step = match self.ceiling()? {
+            Some(ceiling) => self.engine.enter_under(ceiling),
+            None => self.engine.enter(),
+        }?;
         let watch_ops = step.watch() == Watch::Ops || self.needs_ops.load(Relaxed);
         let observation = self
             .shim
@@ -120,18 +138,45 @@ impl Runtime {
         RunningStep { observation, step }: RunningStep,
     ) -> Result<(), Error> {
         self.needs_ops.fetch_or(observation.end()?, Relaxed);
+        if let Some(gauge) = &self.gauge
+            && self.engine.mode() == Mode::Warmup
+        {
+            // The first plan and the first optimizer step take memory that no cached page can give.
+            gauge.lock().trim_cache(Bytes::ZERO);
+        }
         step.finish().map_err(|error| match error {
             ExecutorError::Strict(warning) => ExecutorError::Strict(self.ranks.explain(warning)),
             other => other,
         })?;
+        self.announce_first_spill();
         Ok(())
     }
 
-    pub(crate) fn take_warnings(&self) -> Vec<String> {
-        let caveat = self.caveat.lock().take_if(|_| {
-            let stats = self.engine.stats();
-            stats.offloaded_bytes + stats.trial_bytes > 0
+    fn ceiling(&self) -> Result<Option<Ceiling>, Error> {
+        let Some(gauge) = &self.gauge else {
+            return Ok(None);
+        };
+        let ceiling @ Ceiling { limit, in_use } = gauge.lock().ceiling()?;
+        self.first_ceiling.call_once(|| {
+            let (device, room) = (self.device.id(), ceiling.room());
+            tracing::info!(
+                "the limit on {device} is {limit}; {in_use} is in use, which leaves {room} for the first step"
+            );
         });
+        Ok(Some(ceiling))
+    }
+
+    fn announce_first_spill(&self) {
+        let written = self.engine.written_bytes();
+        if let Some(destination) = self.destination.lock().take_if(|_| written > Bytes::ZERO) {
+            tracing::info!(
+                "activations are spilled to {destination}: this step wrote {written}, and stats().offloaded_bytes has the figure for each later one"
+            );
+        }
+    }
+
+    pub(crate) fn take_warnings(&self) -> Vec<String> {
+        let caveat = (self.caveat.lock()).take_if(|_| self.engine.written_bytes() > Bytes::ZERO);
         let warnings = self
             .engine
             .take_warnings()

@@ -10,16 +10,18 @@ use parking_lot::Mutex;
 use crate::active::{self, Activation};
 use crate::config::Settings;
 use crate::runtime::{RunningStep, Runtime};
-use crate::{Error, Mode, OffloadConfig, Stats};
+use crate::{Error, ExecutorError, Mode, OffloadConfig, Stats, disable};
 
 /// Holds training steps to a memory budget. A clone is another handle to the same session.
 ///
-/// Its memory and files are returned by [`Self::close`], or when the last handle goes.
+/// Its memory and files are returned by [`Self::close`], or when the last handle goes. One that is
+/// made while `EBBTIDE_DISABLE` is `1` only runs its steps.
 #[derive(Clone)]
 pub struct OffloadSession(Arc<Shared>);
 
 struct Shared {
-    shim: Shim,
+    /// `None` if the session is disabled.
+    shim: Option<Shim>,
     settings: Settings,
     stage: Mutex<Stage>,
 }
@@ -36,8 +38,8 @@ enum Stage {
 /// trace is discarded, and the next step starts as this one did.
 #[must_use = "a step that is dropped is abandoned; call `finish`"]
 pub struct Step {
-    running: RunningStep,
-    runtime: Arc<Runtime>,
+    /// `None` if the session is disabled.
+    running: Option<(RunningStep, Arc<Runtime>)>,
     _activation: Activation,
 }
 
@@ -45,18 +47,29 @@ impl OffloadSession {
     /// A session for a program built on tch.
     #[cfg(feature = "tch")]
     pub fn new(config: OffloadConfig) -> Result<Self, Error> {
-        Self::with_shim(config, Shim::linked()?)
+        Ok(Self::with_shim(config, Shim::linked)??)
     }
 
-    /// A session over a shim that was loaded at run time, for the Python module.
+    /// A session over a shim that is loaded at run time, and only if needed, for the Python module.
     #[doc(hidden)]
-    pub fn with_shim(config: OffloadConfig, shim: Shim) -> Result<Self, Error> {
+    pub fn with_shim<E>(
+        config: OffloadConfig,
+        load: impl FnOnce() -> Result<Shim, E>,
+    ) -> Result<Result<Self, E>, Error> {
         let settings = config.into_settings()?;
-        Ok(Self(Arc::new(Shared {
-            shim,
-            settings,
-            stage: Mutex::new(Stage::Unused),
-        })))
+        let shim = (!disable::is_requested()?).then(load).transpose();
+        Ok(shim.map(|shim| {
+            Self(Arc::new(Shared {
+                shim,
+                settings,
+                stage: Mutex::new(Stage::Unused),
+            }))
+        }))
+    }
+
+    /// Whether `EBBTIDE_DISABLE` has made this session do nothing.
+    pub fn is_disabled(&self) -> bool {
+        self.0.shim.is_none()
     }
 
     /// The session that is entered on this thread.
@@ -74,11 +87,13 @@ impl OffloadSession {
 
     /// Starts a step, for code that does not fit in a closure.
     pub fn enter(&self) -> Result<Step, Error> {
-        let runtime = self.open()?;
-        let running = runtime.begin_step()?;
+        if active::get().is_some() {
+            return Err(ExecutorError::ThreadIsBusy.into());
+        }
+        let begin = |runtime: Arc<Runtime>| runtime.begin_step().map(|step| (step, runtime));
+        let running = self.open()?.map(begin).transpose()?;
         Ok(Step {
             running,
-            runtime,
             _activation: Activation::new(self.clone()),
         })
     }
@@ -105,6 +120,8 @@ impl OffloadSession {
         let missing = || {
             if matches!(*self.0.stage.lock(), Stage::Closed(_)) {
                 Error::Closed
+            } else if self.is_disabled() {
+                Error::Disabled
             } else {
                 Error::NoTrace
             }
@@ -119,7 +136,7 @@ impl OffloadSession {
         let _previous = std::mem::replace(&mut *self.0.stage.lock(), closed);
     }
 
-    pub(crate) fn shim(&self) -> Shim {
+    pub(crate) fn shim(&self) -> Option<Shim> {
         self.0.shim
     }
 
@@ -130,38 +147,48 @@ impl OffloadSession {
         }
     }
 
-    fn open(&self) -> Result<Arc<Runtime>, Error> {
+    fn open(&self) -> Result<Option<Arc<Runtime>>, Error> {
         let mut stage = self.0.stage.lock();
-        let runtime = match &*stage {
-            Stage::Unused => Arc::new(Runtime::new(self.0.shim, &self.0.settings)?),
-            Stage::Open(runtime) => return Ok(Arc::clone(runtime)),
-            Stage::Closed(_) => return Err(Error::Closed),
+        let runtime = match (&*stage, self.0.shim) {
+            (Stage::Unused, Some(shim)) => Arc::new(Runtime::new(shim, &self.0.settings)?),
+            (Stage::Unused, None) => return Ok(None),
+            (Stage::Open(runtime), _) => return Ok(Some(Arc::clone(runtime))),
+            (Stage::Closed(_), _) => return Err(Error::Closed),
         };
         *stage = Stage::Open(Arc::clone(&runtime));
-        Ok(runtime)
+        Ok(Some(runtime))
     }
 }
 
 impl fmt::Debug for OffloadSession {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let budget = format_args!("{}", self.0.settings.engine.budget);
-        f.debug_struct("OffloadSession")
-            .field("budget", &budget)
-            .field("mode", &self.mode())
-            .finish_non_exhaustive()
+        let Settings { engine, limit, .. } = &self.0.settings;
+        let mut session = f.debug_struct("OffloadSession");
+        match limit {
+            Some(limit) => session.field("limit", limit),
+            None => session.field("budget", &format_args!("{}", engine.budget)),
+        };
+        session.field("mode", &self.mode()).finish_non_exhaustive()
     }
 }
 
 impl Step {
+    /// The `tracing` target of the warnings that [`Self::finish`] returns.
+    #[doc(hidden)]
+    pub const WARNING_TARGET: &str = "ebbtide::step";
+
     /// Ends the step, and plans if it was a warmup.
     ///
     /// It returns the warnings that the step gave, which also go to `tracing`. A session gives
     /// each kind once.
     pub fn finish(self) -> Result<Vec<String>, Error> {
-        self.runtime.finish_step(self.running)?;
-        let warnings = self.runtime.take_warnings();
+        let Some((running, runtime)) = self.running else {
+            return Ok(Vec::new());
+        };
+        runtime.finish_step(running)?;
+        let warnings = runtime.take_warnings();
         for warning in &warnings {
-            tracing::warn!("{warning}");
+            tracing::warn!(target: Step::WARNING_TARGET, "{warning}");
         }
         Ok(warnings)
     }

@@ -11,10 +11,13 @@ pub(crate) fn from_session(error: Error) -> PyErr {
     let message = error.to_string();
     match error {
         Error::BadSize { .. }
-        | Error::NoBudget
+        | Error::BadMaxMemory { .. }
+        | Error::TwoBudgets { .. }
+        | Error::LimitTooLow { .. }
+        | Error::BadDisable(_)
         | Error::BadLocalWorldSize(_)
         | Error::UnknownPlanner(_) => PyValueError::new_err(message),
-        Error::Disk(_) => PyOSError::new_err(message),
+        Error::Disk(_) | Error::UnknownMemory => PyOSError::new_err(message),
         Error::File(error) => from_file(error),
         Error::Step(ExecutorError::Plan(error)) => from_planner(error),
         _ => PyRuntimeError::new_err(message),

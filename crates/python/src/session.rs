@@ -1,7 +1,6 @@
 //! Handles to a session and its settings.
 
 use std::cell::RefCell;
-use std::mem::ManuallyDrop;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -12,16 +11,13 @@ use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
 
 use crate::errors::from_session;
+use crate::messages;
 use crate::planning::PythonPlanner;
 
 thread_local! {
     /// A step stays on its thread, which a Python object need not. If the thread ends first, the
-    /// step is leaked: leaving it needs thread-locals of torch's that may be gone by then.
-    static STEP: RefCell<ManuallyDrop<Option<Step>>> = const { RefCell::new(ManuallyDrop::new(None)) };
-}
-
-fn replace_step(step: Option<Step>) -> Option<Step> {
-    ManuallyDrop::into_inner(STEP.replace(ManuallyDrop::new(step)))
+    /// step is abandoned.
+    static STEP: RefCell<Option<Step>> = const { RefCell::new(None) };
 }
 
 /// The base of Python's `OffloadSession`.
@@ -55,8 +51,10 @@ impl Scope {
             Session::abandon(py);
             return Ok(());
         }
-        let finish = || replace_step(None).map_or(Ok(Vec::new()), Step::finish);
-        for warning in py.detach(finish).map_err(from_session)? {
+        let finish = || STEP.take().map_or(Ok(Vec::new()), Step::finish);
+        let warnings = py.detach(finish).map_err(from_session)?;
+        messages::deliver(py)?;
+        for warning in warnings {
             session.call_method1("_warn", (warning,))?;
         }
         Ok(())
@@ -74,6 +72,7 @@ enum PlannerArgument {
 #[pyo3(from_item_all)]
 struct Settings {
     budget_mb: Option<f64>,
+    max_memory: Option<String>,
     host_cap_mb: f64,
     planner: Option<PlannerArgument>,
     spill_dir: Option<PathBuf>,
@@ -90,13 +89,16 @@ pub(crate) struct Config(OffloadConfig);
 #[pymethods]
 impl Config {
     #[new]
-    fn new(settings: Settings) -> PyResult<Self> {
+    fn new(settings: Settings) -> Self {
         let mut config = OffloadConfig::new()
             .max_offload_activation_mb(settings.host_cap_mb)
             .strict(settings.strict)
             .min_storage_bytes(settings.min_storage_bytes);
         if let Some(mib) = settings.budget_mb {
             config = config.max_resident_activation_mb(mib);
+        }
+        if let Some(limit) = settings.max_memory {
+            config = config.max_memory(limit);
         }
         if let Some(folder) = settings.spill_dir {
             config = config.spill_dir(folder);
@@ -114,13 +116,17 @@ impl Config {
             }
             None => config,
         };
-        config.validate().map_err(from_session)?;
-        Ok(Self(config))
+        Self(config)
+    }
+
+    fn validate(&self) -> PyResult<()> {
+        self.0.validate().map_err(from_session)
     }
 }
 
 #[derive(IntoPyObject)]
 struct Stats {
+    budget_bytes: u64,
     offloaded_bytes: u64,
     recomputed_bytes: u64,
     trial_bytes: u64,
@@ -152,22 +158,30 @@ pub(crate) struct Session(OffloadSession);
 impl Session {
     #[new]
     #[allow(unsafe_code)]
-    fn new(config: &Config, shim: PathBuf) -> PyResult<Self> {
-        // SAFETY: `_shim.py` compiled this library from our sources, for the torch that it imported.
-        let shim = unsafe { Shim::load(&shim) }.map_err(|error| from_session(error.into()))?;
-        OffloadSession::with_shim(config.0.clone(), shim)
-            .map(Self)
-            .map_err(from_session)
+    fn new(config: &Config, find_shim: &Bound<'_, PyAny>) -> PyResult<Self> {
+        let load = || {
+            let library: PathBuf = find_shim.call0()?.extract()?;
+            // SAFETY: `_shim.py` compiled it from our sources, for the torch that it imported.
+            unsafe { Shim::load(&library) }.map_err(|error| from_session(error.into()))
+        };
+        messages::collect();
+        let session = OffloadSession::with_shim(config.0.clone(), load).map_err(from_session)??;
+        messages::deliver(find_shim.py())?;
+        Ok(Self(session))
+    }
+
+    fn is_disabled(&self) -> bool {
+        self.0.is_disabled()
     }
 
     fn enter(&self, py: Python<'_>) -> PyResult<()> {
-        py.detach(|| self.0.enter().map(|step| drop(replace_step(Some(step)))))
+        py.detach(|| self.0.enter().map(|step| STEP.set(Some(step))))
             .map_err(from_session)
     }
 
     #[staticmethod]
     fn abandon(py: Python<'_>) {
-        py.detach(|| drop(replace_step(None)));
+        py.detach(|| drop(STEP.take()));
     }
 
     fn will_replay(&self) -> bool {
@@ -186,6 +200,7 @@ impl Session {
             ..
         } = stats.unmovable_bytes;
         Stats {
+            budget_bytes: stats.budget_bytes,
             offloaded_bytes: stats.offloaded_bytes,
             recomputed_bytes: stats.recomputed_bytes,
             trial_bytes: stats.trial_bytes,

@@ -1,0 +1,139 @@
+//! Reads the device's memory at each entry, to find what a limit leaves for the step.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use ebbtide_arena::{Arena, ResidentMemory};
+use ebbtide_executor::Ceiling;
+use ebbtide_ir::Bytes;
+use ebbtide_libtorch::TorchDevice;
+use ebbtide_tier_cuda::{Capacity, CudaTier};
+
+use crate::Error;
+use crate::memory_limit::MemoryLimit;
+use crate::ranks::LocalRanks;
+
+/// The automatic limit leaves one part in this many of what the process could get.
+const MEMORY_PER_RESERVE: u64 = 10;
+/// Asking the system takes longer than a small step does, so its answer is reused for this long.
+const ANSWER_LIFE: Duration = Duration::from_secs(1);
+/// RAM that a step can take before it is seen: a huge page at each end of a block.
+const UNSEEN_RAM: Bytes = Bytes::mib(4);
+
+pub(crate) struct Gauge {
+    limit: MemoryLimit,
+    memory: Memory,
+    resolved: Option<(Instant, Bytes)>,
+}
+
+pub(crate) enum Memory {
+    Ram(ResidentMemory, LocalRanks),
+    Gpu(Arc<TorchDevice>, Arc<CudaTier>),
+}
+
+/// What the process has of a device's memory.
+#[derive(Clone, Copy)]
+struct Footprint {
+    in_use: Bytes,
+    /// Kept by the allocator for reuse.
+    cached: Bytes,
+}
+
+impl Gauge {
+    pub(crate) fn new(limit: MemoryLimit, memory: Memory) -> Self {
+        Self {
+            limit,
+            memory,
+            resolved: None,
+        }
+    }
+
+    /// The ceiling for a step that starts now.
+    pub(crate) fn ceiling(&mut self) -> Result<Ceiling, Error> {
+        let footprint = self.memory.footprint()?;
+        let (limit, mut in_use) = (self.resolve(footprint)?, footprint.in_use);
+        if in_use >= limit && self.limit != MemoryLimit::Automatic {
+            return Err(Error::LimitTooLow { limit, in_use });
+        }
+        if let Memory::Ram(..) = self.memory {
+            in_use += UNSEEN_RAM;
+        }
+        let ceiling = Ceiling { limit, in_use };
+        self.trim_cache(ceiling.room());
+        Ok(ceiling)
+    }
+
+    /// In RAM, pages that the allocator keeps for reuse count toward the limit too.
+    pub(crate) fn trim_cache(&self, most: Bytes) {
+        if let (Memory::Ram(..), Ok(arena)) = (&self.memory, Arena::global()) {
+            arena.keep_idle(most.0 as usize);
+        }
+    }
+
+    fn resolve(&mut self, footprint: Footprint) -> Result<Bytes, Error> {
+        let limit = match (self.limit, self.resolved) {
+            (MemoryLimit::Size(size), _) => return Ok(size),
+            (_, Some((at, limit))) if at.elapsed() < ANSWER_LIFE => return Ok(limit),
+            (MemoryLimit::Fraction(part), _) => {
+                Bytes((self.memory.capacity()?.total.0 as f64 * part) as u64)
+            }
+            (MemoryLimit::Automatic, _) => automatic_limit(footprint, self.memory.capacity()?.free),
+        };
+        self.resolved = Some((Instant::now(), limit));
+        Ok(limit)
+    }
+}
+
+/// The reserve gives way when the weights alone come near it, or nothing would be left for steps.
+fn automatic_limit(Footprint { in_use, cached }: Footprint, free: Bytes) -> Bytes {
+    let unused = cached + free;
+    let reserve = ((in_use + unused).0 / MEMORY_PER_RESERVE).min(unused.0 / 2);
+    in_use + unused - Bytes(reserve)
+}
+
+impl Memory {
+    fn footprint(&mut self) -> Result<Footprint, Error> {
+        let (in_use, cached) = match self {
+            Self::Ram(resident, _) => {
+                let idle = Arena::global().map_or(0, Arena::idle_bytes);
+                let resident = resident.bytes().ok_or(Error::UnknownMemory)?;
+                (
+                    Bytes(resident.saturating_sub(idle) as u64),
+                    Bytes(idle as u64),
+                )
+            }
+            Self::Gpu(device, _) => device.allocated_and_cached()?,
+        };
+        Ok(Footprint { in_use, cached })
+    }
+
+    /// This process's share: ranks have a GPU each, and one host between them.
+    fn capacity(&self) -> Result<Capacity, Error> {
+        match self {
+            Self::Ram(_, ranks) => {
+                let host = Capacity::of_host().ok_or(Error::UnknownMemory)?;
+                Ok(Capacity {
+                    total: ranks.divide(host.total),
+                    free: ranks.divide(host.free),
+                })
+            }
+            Self::Gpu(_, gpu) => Ok(gpu.device_capacity()?),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_automatic_limit_holds_still_as_the_process_grows_and_always_leaves_room() {
+        let limit = |in_use, cached, free| {
+            let (in_use, cached) = (Bytes(in_use), Bytes(cached));
+            automatic_limit(Footprint { in_use, cached }, Bytes(free)).0
+        };
+        assert_eq!(limit(100, 0, 900), 900);
+        assert_eq!(limit(300, 600, 100), 900);
+        assert_eq!(limit(940, 0, 60), 970);
+    }
+}
