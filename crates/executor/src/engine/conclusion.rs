@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use ebbtide_ir::{Bytes, Floor};
+use ebbtide_ir::{Bytes, Floor, Trace};
 use ebbtide_planner::PlanError;
 
 use super::ceiling::Target;
@@ -69,7 +69,7 @@ impl Engine {
         let floor = kind.floor_at(Scale::default(), true);
         self.state.lock().stats.floor_bytes = floor.map_or(0, |floor| floor.bytes.0);
         measured.unmovable.held = kind.held.0;
-        self.review(&kind, floor, terms, measured)?;
+        self.review(&kind, (floor, &kind.trace), terms, measured)?;
         let fit = self.fit(kind, Scale::default())?;
         let (fits, host_bytes) = (fit.fits(), fit.plan.host_bytes());
 
@@ -126,7 +126,7 @@ impl Engine {
             bytes: floor.bytes.min(measured.peak),
             ..floor
         });
-        let floor_kind = Arc::clone(&next.kind);
+        let trace = Arc::clone(&next.kind.trace);
 
         let mut state = self.state.lock();
         state.stats.replans += u64::from(has_changed);
@@ -134,7 +134,7 @@ impl Engine {
         state.stats.predicted_seconds = predicted_seconds;
         state.repertoire.note_replay(kind, next, fits);
         drop(state);
-        self.review(&floor_kind, floor, terms, measured)
+        self.review(kind, (floor, &trace), terms, measured)
     }
 
     fn fit(&self, kind: Kind, scale: Scale) -> Result<Fit, PlanError> {
@@ -172,11 +172,11 @@ impl Engine {
         )
     }
 
-    /// Reports what kept a step from holding its budget.
+    /// Reports what kept a step from holding its budget. The floor may be from a newer trace.
     fn review(
         &self,
         kind: &Kind,
-        floor: Option<Floor>,
+        (floor, trace): (Option<Floor>, &Trace),
         Terms {
             budget, ceiling, ..
         }: Terms,
@@ -184,7 +184,7 @@ impl Engine {
     ) -> Result<(), ExecutorError> {
         self.review_faults(measured)?;
         if let Some(floor) = floor.filter(|floor| floor.bytes > budget) {
-            return self.warn_or_fail(floor::warning(&kind.trace, floor, budget, ceiling));
+            return self.warn_or_fail(floor::warning(trace, floor, budget, ceiling));
         }
         // A step that was planned for a floor above the budget has had its warning.
         if measured.peak > budget && measured.fault.is_none() && kind.floor() <= budget {
