@@ -32,7 +32,7 @@ _entered = _Entered()
 
 
 class OffloadWarning(RuntimeWarning):
-    """A step could not keep its budget, or costs more than it need. It is still right."""
+    """A step could not keep its budget, or blocks are of no use. Results are right."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,9 @@ class Stats:
     """Figures for the last step.
 
     Attributes:
+        budget_bytes: The budget that the step ran under. If it followed from
+            ``max_memory`` or was automatic, new gradients count against it, and are
+            part of the peaks and the floor.
         offloaded_bytes: Copied to pinned memory or to disk.
         recomputed_bytes: Dropped and computed again.
         trial_bytes: Copied only to try a recipe, and counted nowhere else.
@@ -58,6 +61,7 @@ class Stats:
             ``small``, ``skipped``, ``tagged``, ``not_dense`` and ``tier_refused``.
     """
 
+    budget_bytes: int
     offloaded_bytes: int
     recomputed_bytes: int
     trial_bytes: int
@@ -75,14 +79,15 @@ class Stats:
 class OffloadSession(_native.Scope):
     """Holds each step that is wrapped in ``with session:`` to a memory budget.
 
-    The first step is traced, and later ones replay a plan made from that trace.
+    The first step is traced, and later ones replay a plan made from that trace. A
+    session that is made while ``EBBTIDE_DISABLE`` is ``1`` only runs its steps.
 
     Args:
-        config: The settings.
+        config: With none, the budget is the memory that is free, less a reserve.
         model: Lets a plan rerun whole calls of this model's blocks, which is the only
             way to recompute what compiled layers and custom Functions save. A rerun
             repeats the block's Python, hooks included.
-        blocks: ``"auto"`` takes the model's repeated layers. Or give modules or classes.
+        blocks: ``"auto"`` for the model's repeated layers, or modules or classes.
     """
 
     # The inherited `__exit__` uses this, `_left` and `_warn`.
@@ -99,15 +104,15 @@ class OffloadSession(_native.Scope):
         if not isinstance(config, OffloadConfig):
             raise TypeError(
                 f"config is {config!r}; give an OffloadConfig, "
-                "such as OffloadConfig(max_resident_activation_mb=4096)"
+                "such as OffloadConfig(max_memory='22GiB')"
             )
         self._config = config
+        self._native = _native.Session(to_native(config), _shim.library)
         self._watcher: Watcher | None = None
         if model is not None:
             self._watch_blocks(model, blocks)
         elif blocks != "auto":
             raise ValueError("blocks were given with no model; give model= too")
-        self._native = _native.Session(to_native(config), _shim.library())
 
     @staticmethod
     def get_active() -> OffloadSession | None:
@@ -156,7 +161,8 @@ class OffloadSession(_native.Scope):
     def _watch_blocks(self, model: nn.Module, blocks: Blocks) -> None:
         from ._blocks import Watcher
 
-        self._watcher = Watcher(model, blocks)
+        watcher = Watcher(model, blocks)
+        self._watcher = None if self._native.is_disabled() else watcher
 
     def _left(self, has_succeeded: bool) -> None:
         if self._watcher:

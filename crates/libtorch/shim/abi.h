@@ -39,6 +39,7 @@ struct DeviceUsage {
   uint64_t allocated;
   uint64_t highest;
   uint64_t ever_allocated;
+  uint64_t reserved;
 };
 
 // What the shim calls. `listener` is the one that was given to `enter`, and `left_out` counts the

@@ -83,6 +83,7 @@ pub(crate) struct DeviceUsage {
     pub(crate) allocated: u64,
     pub(crate) highest: u64,
     pub(crate) ever_allocated: u64,
+    pub(crate) reserved: u64,
 }
 
 #[repr(C)]

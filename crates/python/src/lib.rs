@@ -5,6 +5,7 @@
 mod blocks;
 mod errors;
 mod manual;
+mod messages;
 mod planning;
 mod session;
 

@@ -58,8 +58,7 @@ pub(super) fn is_better(new: &Fit, old: &Fit, config: &EngineConfig) -> bool {
             true => fit.plan.host_bytes(),
             false => Bytes::ZERO,
         };
-        let excess = fit.kind.least_need(fit.scale).saturating_sub(config.budget);
-        (excess, copied, fit.seconds * handicap)
+        (fit.kind.excess(fit.scale), copied, fit.seconds * handicap)
     };
     standing(new, WORTHWHILE_GAIN) < standing(old, 1.0)
 }
