@@ -20,9 +20,11 @@ LONGEST_SEQUENCE = 1024
 MIB = 2**20
 
 
-def parse_arguments() -> argparse.Namespace:
+def parse_arguments(
+    usage: str, learning_rate: float, devices: list[str] | None = None
+) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
-        description=__doc__.splitlines()[0],
+        description=usage.splitlines()[0],
         formatter_class=argparse.ArgumentDefaultsHelpFormatter,
     )
     add = parser.add_argument
@@ -31,11 +33,10 @@ def parse_arguments() -> argparse.Namespace:
     add("--budget-mb", type=float, default=512, help="memory for a step, in MiB")
     add("--steps", type=int, default=20, help="optimizer steps")
     add("--batch-size", type=int, default=2, help="sequences in a step")
-    add("--length", type=int, default=256, help="tokens in a sequence")
-    add("--learning-rate", type=float, default=5e-5, help="for AdamW")
-    add(
-        "--device", default="cuda" if torch.cuda.is_available() else "cpu", help="where"
-    )
+    add("--length", type=int, default=256, help="most tokens in a sequence")
+    add("--learning-rate", type=float, default=learning_rate, help="for AdamW")
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    add("--device", default=device, choices=devices, help="where")
     add("--save", type=Path, metavar="FOLDER", help="where to write the tuned model")
     args = parser.parse_args()
     if min(args.steps, args.batch_size) < 1:
@@ -58,6 +59,19 @@ def read_text(path: Path, encoding: str) -> str:
     if not text.strip():
         sys.exit(f"{path} is empty; name a file with some text in it.")
     return text
+
+
+def prepare(args: argparse.Namespace) -> OffloadConfig:
+    """Learn of a bad setting or folder now, not after training."""
+    try:
+        config = OffloadConfig(
+            max_resident_activation_mb=args.budget_mb, device=args.device
+        )
+        if args.save:
+            args.save.mkdir(parents=True, exist_ok=True)
+    except (ValueError, OSError) as error:
+        sys.exit(str(error))
+    return config
 
 
 def batches(tokens: torch.Tensor, args: argparse.Namespace) -> Iterator[torch.Tensor]:
@@ -92,7 +106,7 @@ def train(
 
 
 def main() -> None:
-    args = parse_arguments()
+    args = parse_arguments(__doc__, learning_rate=5e-5)
     transformers.logging.set_verbosity_error()
     text = read_text(args.text, args.encoding)
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
@@ -102,14 +116,7 @@ def main() -> None:
             f"{args.text} has {len(tokens)} tokens, but a sequence needs "
             f"{args.length}; use a longer text or a smaller --length."
         )
-    try:
-        session = OffloadSession(
-            OffloadConfig(max_resident_activation_mb=args.budget_mb, device=args.device)
-        )
-        if args.save:  # Learn of a bad folder now, not after training.
-            args.save.mkdir(parents=True, exist_ok=True)
-    except (ValueError, OSError) as error:
-        sys.exit(str(error))
+    session = OffloadSession(prepare(args))
 
     model = transformers.AutoModelForCausalLM.from_pretrained(MODEL)
     torch.manual_seed(0)
