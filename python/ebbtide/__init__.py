@@ -11,6 +11,7 @@
 
 from . import _native
 from ._config import OffloadConfig
+from ._loss import chunked_cross_entropy
 from ._planning import (
     Action,
     ActionKind,
@@ -27,6 +28,7 @@ from ._planning import (
     Trace,
 )
 from ._session import OffloadSession, OffloadWarning, Stats, skip_offload
+from ._trainers import attach
 
 __version__ = _native.VERSION
 
@@ -48,5 +50,7 @@ __all__ = [
     "Stats",
     "Storage",
     "Trace",
+    "attach",
+    "chunked_cross_entropy",
     "skip_offload",
 ]

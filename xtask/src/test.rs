@@ -15,6 +15,7 @@ pub fn run(workspace: &Workspace) -> Result<()> {
         &["pytest", "pytest-xdist", "psutil", "matplotlib"],
     )?;
     setup::python_packages(workspace, sweep::PACKAGES)?;
+    setup::python_packages(workspace, &["accelerate", "lightning", "pytorch-lightning"])?;
     setup::cargo_tool(workspace, "nextest", NEXTEST_VERSION)?;
     // A snapshot that differs is a failure, whatever the caller's environment says.
     let _strict = [
