@@ -14,6 +14,11 @@ def config(**settings):
     return OffloadConfig(BUDGET_MB, device="cpu", **settings)
 
 
+def rerun_config():
+    """On eight rows of fused layers, room for every block's input and one rerun."""
+    return OffloadConfig(24, device="cpu", planner="recompute")
+
+
 class FusedTanh(torch.autograd.Function):
     """No recipe sees into this, so it is rerun with its block or not at all."""
 

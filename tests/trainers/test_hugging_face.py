@@ -17,6 +17,7 @@ from .programs import (
     assert_only_training_was_managed,
     config,
     dataset,
+    rerun_config,
     weights,
 )
 
@@ -171,13 +172,15 @@ def test_a_bad_config_leaves_the_trainer_alone(make):
 @pytest.mark.parametrize("blocks", [None, "auto", [FusedLayer]])
 @pytest.mark.parametrize("has_model_init", [False, True])
 def test_blocks_are_rerun_when_asked(make, blocks, has_model_init):
+    make = functools.partial(make, per_device_train_batch_size=8, max_steps=3)
+
     def fused_trainer():
         if has_model_init:
             return make(parts={"model_init": lambda: Network(FusedLayer)})
         return make(parts={"model": Network(FusedLayer)})
 
     plain, trainer = fused_trainer(), fused_trainer()
-    session = attach(trainer, config(planner="recompute"), blocks=blocks)
+    session = attach(trainer, rerun_config(), blocks=blocks)
     for _ in range(2):  # With model_init, each has a new model.
         assert_same(trained(trainer), trained(plain))
         assert (session.stats().recomputed_bytes > 0) == (blocks is not None)

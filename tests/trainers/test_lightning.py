@@ -20,6 +20,7 @@ from .programs import (
     assert_only_training_was_managed,
     config,
     dataset,
+    rerun_config,
     weights,
 )
 
@@ -103,13 +104,13 @@ class Rig:
         }
         self.trainer = lightning.Trainer(**defaults | settings)
 
-    def fit(self, **options):
-        self.trainer.fit(self.module, loader(8), loader(2), **options)
+    def fit(self, batch_size=2, **options):
+        self.trainer.fit(self.module, loader(8, batch_size), loader(2), **options)
         return weights(self.module)
 
 
-def loader(rows):
-    return torch.utils.data.DataLoader(dataset(rows), batch_size=2)
+def loader(rows, batch_size=2):
+    return torch.utils.data.DataLoader(dataset(rows), batch_size)
 
 
 @pytest.fixture(params=["lightning.pytorch", "pytorch_lightning"])
@@ -226,7 +227,7 @@ def test_closing_between_batches_detaches(make, lightning):
 
 @pytest.mark.parametrize("blocks", [None, "auto", [FusedLayer]])
 def test_blocks_are_rerun_when_asked(make, blocks):
-    plain, rig = (make(network={"layer": FusedLayer}) for _ in range(2))
-    session = attach(rig.trainer, config(planner="recompute"), blocks=blocks)
-    assert_same(rig.fit(), plain.fit())
+    plain, rig = (make(network={"layer": FusedLayer}, max_epochs=3) for _ in range(2))
+    session = attach(rig.trainer, rerun_config(), blocks=blocks)
+    assert_same(rig.fit(batch_size=8), plain.fit(batch_size=8))
     assert (session.stats().recomputed_bytes > 0) == (blocks is not None)
