@@ -73,7 +73,7 @@ pub(crate) fn read(path: &Path) -> Result<Vec<u8>, FileError> {
 }
 
 /// Writes `text`, compressed if the name ends in `.gz`. A failure leaves an existing file as it was.
-pub(crate) fn write(path: &Path, text: &str) -> Result<(), FileError> {
+pub fn write(path: &Path, text: &str) -> Result<(), FileError> {
     let written = match is_gzip(path) {
         true => compress(text).and_then(|bytes| replace(path, &bytes)),
         false => replace(path, text.as_bytes()),

@@ -38,6 +38,8 @@ mod violation;
 
 pub use check::{Plan, check};
 pub use event::{Event, Obstacle, Repeatable, StorageKey, StorageRef};
+#[doc(hidden)]
+pub use file::write as write_file;
 pub use file::{FORMAT, FileError, MAX_FILE_BYTES};
 pub use guide::{Anchor, AnchorKind, Guide, OpGuide};
 pub use schedule::{Action, ActionKind, Limits, OpActions, Phase, ResidencySchedule};

@@ -47,5 +47,5 @@ pub use planner::{
     DEFAULT_PLANNER, Planner, default_planner, plan, planner_by_name, planner_names,
 };
 pub use recompute::RecomputePlanner;
-pub use simulate::{Simulation, simulate};
+pub use simulate::{Activity, Simulation, simulate, simulate_observed};
 pub use summary::Summary;

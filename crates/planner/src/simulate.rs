@@ -1,5 +1,7 @@
 //! Predicts how long a plan takes, by the rules that the executor follows.
 
+use std::ops::Range;
+
 use ebbtide_ir::{
     Action, ActionKind, Bytes, Limits, OpIdx, Plan, ResidencySchedule, StorageId, Trace,
 };
@@ -33,6 +35,34 @@ pub struct Simulation {
 /// May panic if the plan was checked against another trace.
 pub fn simulate(trace: &Trace, plan: &Plan, limits: &Limits) -> Simulation {
     Simulator::new(trace).run(plan.schedule(), limits.link_bytes_per_second)
+}
+
+/// What one of the simulator's three queues is busy with.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Activity {
+    /// Compute runs an op.
+    Op(OpIdx),
+    /// Compute runs an op again, to restore this storage.
+    Rerun(StorageId),
+    /// Compute waits for a copy.
+    Stall,
+    /// A storage is copied to the host tier.
+    Save(StorageId),
+    /// A storage is copied back.
+    Load(StorageId),
+}
+
+/// [`simulate`], which also tells `observer` of each activity and its seconds since the step began.
+///
+/// Each queue's activities come in order.
+pub fn simulate_observed(
+    trace: &Trace,
+    plan: &Plan,
+    limits: &Limits,
+    observer: &mut dyn FnMut(Activity, Range<f64>),
+) -> Simulation {
+    Simulator::new(trace).observe(plan.schedule(), limits.link_bytes_per_second, observer)
 }
 
 /// One direction of the link.
@@ -80,7 +110,17 @@ impl<'a> Simulator<'a> {
     }
 
     pub fn run(&self, schedule: &ResidencySchedule, bytes_per_second: f64) -> Simulation {
+        self.observe(schedule, bytes_per_second, |_, _| ())
+    }
+
+    fn observe(
+        &self,
+        schedule: &ResidencySchedule,
+        bytes_per_second: f64,
+        observer: impl FnMut(Activity, Range<f64>),
+    ) -> Simulation {
         let mut step = Step {
+            observer,
             trace: self.trace,
             at: OpIdx(0),
             now: 0.0,
@@ -97,7 +137,7 @@ impl<'a> Simulator<'a> {
             for storage in holds {
                 step.copies[storage.index()].host = None;
             }
-            step.now += op.seconds;
+            step.spend(Activity::Op(step.at), op.seconds);
             actions.after.iter().for_each(|&action| step.apply(action));
             step.at.0 += 1;
         }
@@ -125,7 +165,8 @@ impl Copies {
     };
 }
 
-struct Step<'a> {
+struct Step<'a, F> {
+    observer: F,
     trace: &'a Trace,
     at: OpIdx,
     now: f64,
@@ -135,16 +176,20 @@ struct Step<'a> {
     copies: Vec<Copies>,
 }
 
-impl Step<'_> {
+impl<F: FnMut(Activity, Range<f64>)> Step<'_, F> {
     fn apply(&mut self, Action { kind, storage }: Action) {
         let bytes = self.trace.bytes(storage);
         let copies = &mut self.copies[storage.index()];
         match (kind, copies.device, copies.host) {
             (ActionKind::CopyD2H, Some(ready), None) => {
-                copies.host = Some(self.saves.push(self.now.max(ready), bytes));
+                let start = self.now.max(ready).max(self.saves.idle_at);
+                copies.host = Some(self.saves.push(start, bytes));
+                (self.observer)(Activity::Save(storage), start..self.saves.idle_at);
             }
             (ActionKind::CopyH2D, None, Some(ready)) => {
-                copies.device = Some(self.loads.push(self.now.max(ready), bytes));
+                let start = self.now.max(ready).max(self.loads.idle_at);
+                copies.device = Some(self.loads.push(start, bytes));
+                (self.observer)(Activity::Load(storage), start..self.loads.idle_at);
             }
             (ActionKind::ReleaseDevice | ActionKind::Drop, Some(loaded), saved) => {
                 copies.device = None;
@@ -164,7 +209,7 @@ impl Step<'_> {
     fn rerun(&mut self, storage: StorageId) {
         let op = &self.trace.ops()[self.trace.created_by(storage).index()];
         self.wait_for(&op.reads);
-        self.now += op.rerun_seconds();
+        self.spend(Activity::Rerun(storage), op.rerun_seconds());
         self.costs.rerun_seconds += op.rerun_seconds();
         self.costs.reruns += 1;
         for &output in &op.creates {
@@ -176,6 +221,11 @@ impl Step<'_> {
                 copies.device.get_or_insert(self.now);
             }
         }
+    }
+
+    fn spend(&mut self, activity: Activity, seconds: f64) {
+        (self.observer)(activity, self.now..self.now + seconds);
+        self.now += seconds;
     }
 
     fn is_dead(&self, storage: StorageId) -> bool {
@@ -190,6 +240,7 @@ impl Step<'_> {
 
     fn wait_until(&mut self, time: f64) {
         if time > self.now {
+            (self.observer)(Activity::Stall, self.now..time);
             self.costs.stall_seconds += time - self.now;
             self.now = time;
         }
