@@ -12,7 +12,13 @@ pub fn run(workspace: &Workspace) -> Result<()> {
     setup::libtorch(workspace)?;
     setup::python_packages(
         workspace,
-        &["pytest", "pytest-xdist", "psutil", "matplotlib"],
+        &[
+            "pytest",
+            "pytest-xdist",
+            "psutil",
+            "matplotlib",
+            "playwright",
+        ],
     )?;
     setup::python_packages(workspace, sweep::PACKAGES)?;
     setup::cargo_tool(workspace, "nextest", NEXTEST_VERSION)?;
