@@ -1,0 +1,145 @@
+//! Every op, copy, rerun and stall of the simulated step, in columns that compress well.
+
+use std::collections::HashMap;
+use std::ops::Range;
+
+use ebbtide_ir::{Bytes, Limits, Plan, StorageId, Trace};
+use ebbtide_planner::{Activity, simulate_observed};
+use serde::Serialize;
+
+use crate::figure::legible;
+
+/// Times are whole ticks, and the mean op takes at least this many. Finer ones would be noise
+/// that makes the page larger.
+const TICKS_PER_OP: f64 = 1000.0;
+const SHORTEST_TICK_SECONDS: f64 = 1e-9;
+
+#[derive(Default, Serialize)]
+pub(crate) struct Timeline {
+    tick_seconds: f64,
+    backward_from: usize,
+    /// Each distinct name once, and for each op the position of its own.
+    names: Vec<String>,
+    name_of_op: Vec<usize>,
+    /// The memory in use during each op, as its change since the op before.
+    planned: Vec<i64>,
+    unmanaged: Vec<i64>,
+    ops: Lane,
+    reruns: Lane,
+    stalls: Lane,
+    saves: Lane,
+    loads: Lane,
+}
+
+/// Spans that follow one another.
+#[derive(Default, Serialize)]
+struct Lane {
+    /// From the end of the span before.
+    gaps: Vec<u64>,
+    lengths: Vec<u64>,
+    /// In the lanes that deal in storages: the op that created each, as the change since the span
+    /// before, and its size.
+    creators: Vec<i64>,
+    bytes: Vec<Bytes>,
+    #[serde(skip)]
+    last_end: u64,
+    #[serde(skip)]
+    last_creator: i64,
+}
+
+impl Timeline {
+    pub fn new(trace: &Trace, plan: &Plan, limits: &Limits) -> Self {
+        let mean_op_seconds = trace.unmanaged_seconds() / trace.ops().len().max(1) as f64;
+        let tick_seconds = 10_f64
+            .powf((mean_op_seconds / TICKS_PER_OP).log10().floor())
+            .max(SHORTEST_TICK_SECONDS);
+        let mut timeline = Self {
+            tick_seconds,
+            backward_from: trace.backward_from(),
+            planned: changes(plan.device_profile()),
+            unmanaged: changes(&trace.unmanaged_profile()),
+            ..Self::default()
+        };
+        timeline.list_names(trace);
+        simulate_observed(trace, plan, limits, &mut |activity, seconds| {
+            let tick = |seconds: f64| (seconds / tick_seconds).round() as u64;
+            timeline.add(trace, activity, tick(seconds.start)..tick(seconds.end));
+        });
+        timeline
+    }
+
+    fn list_names(&mut self, trace: &Trace) {
+        let mut positions = HashMap::new();
+        for op in trace.ops() {
+            let position = positions.entry(&op.name).or_insert_with(|| {
+                self.names.push(legible(&op.name));
+                self.names.len() - 1
+            });
+            self.name_of_op.push(*position);
+        }
+    }
+
+    fn add(&mut self, trace: &Trace, activity: Activity, ticks: Range<u64>) {
+        match activity {
+            Activity::Op(_) => self.ops.push(ticks),
+            Activity::Stall => self.stalls.push(ticks),
+            Activity::Rerun(storage) => self.reruns.push_storage(ticks, trace, storage),
+            Activity::Save(storage) => self.saves.push_storage(ticks, trace, storage),
+            Activity::Load(storage) => self.loads.push_storage(ticks, trace, storage),
+            _ => {}
+        }
+    }
+}
+
+impl Lane {
+    fn push(&mut self, ticks: Range<u64>) {
+        self.gaps.push(ticks.start - self.last_end);
+        self.lengths.push(ticks.end - ticks.start);
+        self.last_end = ticks.end;
+    }
+
+    fn push_storage(&mut self, ticks: Range<u64>, trace: &Trace, storage: StorageId) {
+        self.push(ticks);
+        let creator = i64::from(trace.created_by(storage).0);
+        self.creators.push(creator - self.last_creator);
+        self.bytes.push(trace.bytes(storage));
+        self.last_creator = creator;
+    }
+}
+
+fn changes(levels: &[Bytes]) -> Vec<i64> {
+    let before = std::iter::once(&Bytes::ZERO).chain(levels);
+    (levels.iter().zip(before))
+        .map(|(level, before)| level.0.cast_signed() - before.0.cast_signed())
+        .collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use ebbtide_ir::testing::{arb_trace, config};
+    use ebbtide_planner::{JointPlanner, plan, simulate};
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(config(64))]
+
+        #[test]
+        fn the_lanes_add_up_to_the_simulation(trace in arb_trace()) {
+            let budget = trace.floor().unwrap().bytes;
+            let limits = Limits { budget, host_cap: None, link_bytes_per_second: 1e6 };
+            let plan = plan(&JointPlanner, &trace, &limits).unwrap();
+            let drawn = Timeline::new(&trace, &plan, &limits);
+            let run = simulate(&trace, &plan, &limits);
+
+            let ticks = |lane: &Lane| lane.lengths.iter().sum::<u64>();
+            let compute = ticks(&drawn.ops) + ticks(&drawn.reruns) + ticks(&drawn.stalls);
+            prop_assert_eq!(compute, (run.step_seconds / drawn.tick_seconds).round() as u64);
+            prop_assert_eq!(drawn.ops.lengths.len(), trace.ops().len());
+            prop_assert_eq!(drawn.reruns.lengths.len(), run.reruns);
+            prop_assert_eq!(drawn.saves.bytes.into_iter().sum::<Bytes>(), run.offloaded_bytes);
+            prop_assert_eq!(drawn.loads.bytes.into_iter().sum::<Bytes>(), run.loaded_bytes);
+        }
+    }
+}
