@@ -13,11 +13,17 @@ use ebbtide_planner::{DEFAULT_PLANNER, planner_names};
 pub(crate) enum Command {
     /// Plan a saved trace for a budget, and simulate the step
     Plan(PlanArgs),
+    /// Plan a saved trace for a budget, and draw the step as an HTML page
+    Report(ReportArgs),
+    /// Check that this machine can run ebbtide
+    ///
+    /// Exits with 1 if a check fails. A warning, or having no GPU, is not a failure.
+    Doctor(DoctorArgs),
 }
 
 // Numbers allow a leading hyphen so that `-5` is refused as a value, not as an unknown flag.
 #[derive(Args)]
-pub(crate) struct PlanArgs {
+pub(crate) struct Planning {
     /// A .json or .json.gz file, as `session.save_trace` writes
     pub trace: PathBuf,
 
@@ -38,6 +44,12 @@ pub(crate) struct PlanArgs {
     #[arg(long, value_name = "NAME", default_value = DEFAULT_PLANNER)]
     #[arg(value_parser = PossibleValuesParser::new(planner_names()))]
     pub planner: String,
+}
+
+#[derive(Args)]
+pub(crate) struct PlanArgs {
+    #[command(flatten)]
+    pub planning: Planning,
 
     /// Print the figures as JSON
     #[arg(long)]
@@ -48,7 +60,24 @@ pub(crate) struct PlanArgs {
     pub output: Option<PathBuf>,
 }
 
-impl PlanArgs {
+#[derive(Args)]
+pub(crate) struct ReportArgs {
+    #[command(flatten)]
+    pub planning: Planning,
+
+    /// Where to write the page
+    #[arg(short, long, value_name = "PAGE.html")]
+    pub output: PathBuf,
+}
+
+#[derive(Args)]
+pub(crate) struct DoctorArgs {
+    /// The folder that you give as `spill_dir` [default: the one that a session would choose]
+    #[arg(long, value_name = "FOLDER")]
+    pub spill_dir: Option<PathBuf>,
+}
+
+impl Planning {
     pub fn limits(&self) -> Limits {
         Limits {
             budget: self.budget_mb,

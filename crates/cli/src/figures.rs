@@ -8,7 +8,7 @@ use serde::Serialize;
 
 /// A plan's figures. Those that are serialized are the keys of `--json`.
 #[derive(Serialize)]
-pub(crate) struct Report<'a> {
+pub(crate) struct Figures<'a> {
     planner: &'a str,
     unmanaged_seconds: f64,
     step_seconds: f64,
@@ -29,17 +29,11 @@ pub(crate) struct Report<'a> {
     limits: &'a Limits,
 }
 
-impl<'a> Report<'a> {
-    /// `None` if the step's time is too large for a number.
-    pub fn new(
-        planner: &'a str,
-        trace: &'a Trace,
-        plan: &Plan,
-        limits: &'a Limits,
-    ) -> Option<Self> {
+impl<'a> Figures<'a> {
+    pub fn new(planner: &'a str, trace: &'a Trace, plan: &Plan, limits: &'a Limits) -> Self {
         let summary = Summary::new(trace, plan, limits);
         let run = summary.simulation;
-        run.step_seconds.is_finite().then(|| Self {
+        Self {
             planner,
             unmanaged_seconds: summary.unmanaged_seconds,
             step_seconds: run.step_seconds,
@@ -56,7 +50,7 @@ impl<'a> Report<'a> {
             reruns: run.reruns,
             trace,
             limits,
-        })
+        }
     }
 
     pub fn print(&self, as_json: bool, out: &mut impl Write) -> io::Result<()> {
