@@ -24,9 +24,7 @@ _COMPILER_REMEDY = "install g++ 11 or later, or set CXX to a C++20 compiler"
 _log = logging.getLogger("ebbtide")
 
 
-@functools.cache
-def library() -> Path:
-    """The compiled shim. Torch is imported first, because the shim links to it."""
+def require_recent_torch() -> None:
     import torch
 
     # Torch's version string compares as a version.
@@ -35,6 +33,14 @@ def library() -> Path:
             f"ebbtide needs torch 2.11 or later, but {torch.__version__} is installed; "
             "upgrade torch"
         )
+
+
+@functools.cache
+def library() -> Path:
+    """The compiled shim. Torch is imported first, because the shim links to it."""
+    import torch
+
+    require_recent_torch()
     torch_root = Path(torch.__file__).parent
     python_headers = Path(sysconfig.get_path("include"))
     cxx11_abi = int(torch.compiled_with_cxx11_abi())

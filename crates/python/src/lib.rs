@@ -2,6 +2,7 @@
 //!
 //! It links no libtorch, so that one wheel serves every torch and the command line needs none.
 
+mod cli;
 mod errors;
 mod manual;
 mod planning;
@@ -11,11 +12,11 @@ use pyo3::prelude::*;
 
 #[pymodule]
 mod _native {
-    use std::ffi::OsString;
-
     use pyo3::prelude::*;
     use pyo3::types::{PyDict, PyTuple};
 
+    #[pymodule_export]
+    use crate::cli::run_cli;
     #[pymodule_export]
     use crate::manual::{Allowance, SwapGroup, Swapped, Swapper, swapped_bytes};
     #[pymodule_export]
@@ -29,11 +30,6 @@ mod _native {
     #[pyfunction]
     fn shim_sources() -> Vec<(&'static str, &'static str)> {
         ebbtide_libtorch::SHIM_SOURCES.to_vec()
-    }
-
-    #[pyfunction]
-    fn run_cli(py: Python<'_>, arguments: Vec<OsString>) -> u8 {
-        py.detach(|| ebbtide_cli::run(arguments))
     }
 
     #[pyfunction]
