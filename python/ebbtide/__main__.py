@@ -1,15 +1,15 @@
-"""The `ebbtide` command. It never imports torch."""
+"""The `ebbtide` command. Only `ebbtide doctor` imports torch."""
 
 import signal
 import sys
 
-from . import _native
+from . import _doctor, _native
 
 
 def main() -> None:
     # Python's own handler would only run once the native call has returned.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
-    sys.exit(_native.run_cli(["ebbtide", *sys.argv[1:]]))
+    sys.exit(_native.run_cli(["ebbtide", *sys.argv[1:]], _doctor))
 
 
 if __name__ == "__main__":

@@ -1,0 +1,43 @@
+//! The `ebbtide` command, with the checks of `_doctor.py` behind its doctor.
+
+use std::ffi::OsString;
+
+use ebbtide_cli::{Finding, TorchChecks, Verdict};
+use pyo3::prelude::*;
+
+#[pyfunction]
+pub(crate) fn run_cli(py: Python<'_>, arguments: Vec<OsString>, torch_checks: Py<PyAny>) -> u8 {
+    let checks = PythonChecks(torch_checks);
+    py.detach(|| ebbtide_cli::run_with(arguments, &checks))
+}
+
+struct PythonChecks(Py<PyAny>);
+
+impl PythonChecks {
+    /// A check gives its text and whether that is a warning, and fails by raising.
+    fn run(&self, name: &str) -> Finding {
+        let (text, verdict) = Python::attach(|py| {
+            let outcome = self.0.bind(py).call_method0(name);
+            match outcome.and_then(|found| found.extract()) {
+                Ok((text, false)) => (text, Verdict::Ok),
+                Ok((text, true)) => (text, Verdict::Warning),
+                Err(error) => (error.value(py).to_string(), Verdict::Failed),
+            }
+        });
+        Finding { verdict, text }
+    }
+}
+
+impl TorchChecks for PythonChecks {
+    fn torch(&self) -> Finding {
+        self.run("check_torch")
+    }
+
+    fn shim(&self) -> Finding {
+        self.run("check_shim")
+    }
+
+    fn gpu_link(&self) -> Finding {
+        self.run("check_gpu_link")
+    }
+}
