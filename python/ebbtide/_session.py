@@ -106,6 +106,12 @@ class OffloadSession(_native.Scope):
         """Write the current plan's trace, compressed if the name ends in ``.gz``."""
         self._native.save_trace(os.path.expanduser(path))
 
+    def report(self, path: str | os.PathLike[str] | None = None) -> str:
+        """A few lines on the last step. With a path, also write an HTML page there."""
+        if path is not None:
+            self._native.save_report(os.path.expanduser(path))
+        return self._native.report()
+
     def close(self) -> None:
         """Return the session's memory and files, once no live graph needs them."""
         self._native.close()

@@ -34,6 +34,7 @@ mod error;
 #[doc(hidden)]
 pub mod manual;
 mod ranks;
+mod report;
 mod runtime;
 mod session;
 

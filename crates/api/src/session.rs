@@ -4,6 +4,7 @@ use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
 
+use ebbtide_executor::CurrentPlan;
 use ebbtide_libtorch::Shim;
 use parking_lot::Mutex;
 
@@ -27,7 +28,7 @@ struct Shared {
 enum Stage {
     Unused,
     Open(Arc<Runtime>),
-    Closed(Stats),
+    Closed(Stats, Option<CurrentPlan>),
 }
 
 /// A running step, on the thread that entered it.
@@ -91,7 +92,7 @@ impl OffloadSession {
 
     /// Figures for the last step. On a GPU it waits for that step's work.
     pub fn stats(&self) -> Stats {
-        if let Stage::Closed(stats) = *self.0.stage.lock() {
+        if let Stage::Closed(stats, _) = *self.0.stage.lock() {
             return stats;
         }
         self.runtime()
@@ -103,7 +104,7 @@ impl OffloadSession {
     pub fn save_trace(&self, path: impl AsRef<Path>) -> Result<(), Error> {
         let trace = self.runtime().and_then(|runtime| runtime.engine.trace());
         let missing = || {
-            if matches!(*self.0.stage.lock(), Stage::Closed(_)) {
+            if matches!(*self.0.stage.lock(), Stage::Closed(..)) {
                 Error::Closed
             } else {
                 Error::NoTrace
@@ -114,9 +115,20 @@ impl OffloadSession {
 
     /// Returns the session's memory and files, once no running step or live graph needs them.
     pub fn close(&self) {
-        let closed = Stage::Closed(self.stats());
+        let closed = Stage::Closed(self.stats(), self.current_plan());
         // Dropped outside the lock: that waits for copies.
         let _previous = std::mem::replace(&mut *self.0.stage.lock(), closed);
+    }
+
+    pub(crate) fn current_plan(&self) -> Option<CurrentPlan> {
+        if let Stage::Closed(_, plan) = &*self.0.stage.lock() {
+            return plan.clone();
+        }
+        self.runtime()?.engine.current_plan()
+    }
+
+    pub(crate) fn budget(&self) -> ebbtide_ir::Bytes {
+        self.0.settings.engine.budget
     }
 
     pub(crate) fn shim(&self) -> Shim {
@@ -126,7 +138,7 @@ impl OffloadSession {
     pub(crate) fn runtime(&self) -> Option<Arc<Runtime>> {
         match &*self.0.stage.lock() {
             Stage::Open(runtime) => Some(Arc::clone(runtime)),
-            Stage::Unused | Stage::Closed(_) => None,
+            Stage::Unused | Stage::Closed(..) => None,
         }
     }
 
@@ -135,7 +147,7 @@ impl OffloadSession {
         let runtime = match &*stage {
             Stage::Unused => Arc::new(Runtime::new(self.0.shim, &self.0.settings)?),
             Stage::Open(runtime) => return Ok(Arc::clone(runtime)),
-            Stage::Closed(_) => return Err(Error::Closed),
+            Stage::Closed(..) => return Err(Error::Closed),
         };
         *stage = Stage::Open(Arc::clone(&runtime));
         Ok(runtime)

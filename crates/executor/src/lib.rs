@@ -50,6 +50,7 @@ mod recipes;
 mod replay;
 mod warmup;
 
+pub use engine::CurrentPlan;
 pub use engine::{Engine, EngineConfig, Mode, Stats, Step, UnmovableBytes, Warning, Watch};
 pub use error::{Departure, ExecutorError};
 pub use pager::{Measurements, Pager};

@@ -212,6 +212,14 @@ impl Session {
         py.detach(|| self.0.save_trace(path)).map_err(from_session)
     }
 
+    fn report(&self, py: Python<'_>) -> String {
+        py.detach(|| self.0.report())
+    }
+
+    fn save_report(&self, py: Python<'_>, path: PathBuf) -> PyResult<()> {
+        py.detach(|| self.0.save_report(path)).map_err(from_session)
+    }
+
     fn close(&self, py: Python<'_>) {
         py.detach(|| self.0.close());
     }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use ebbtide_ir::{Event, Plan};
+use ebbtide_ir::{Event, Limits, Plan};
 use ebbtide_planner::PlanError;
 use parking_lot::Mutex;
 
@@ -22,6 +22,7 @@ pub(super) struct Fit {
     pub(super) scale: Scale,
     pub(super) plan: Arc<Plan>,
     pub(super) seconds: f64,
+    pub(super) limits: Limits,
 }
 
 impl Fit {
@@ -30,12 +31,17 @@ impl Fit {
         scale: Scale,
         config: &EngineConfig,
     ) -> Result<Self, PlanError> {
-        let Timed { plan, seconds } = kind.plan(config, scale)?;
+        let Timed {
+            plan,
+            seconds,
+            limits,
+        } = kind.plan(config, scale)?;
         Ok(Self {
             kind,
             scale,
             plan,
             seconds,
+            limits,
         })
     }
 

@@ -49,6 +49,7 @@ pub(super) struct Kind {
 pub(super) struct Timed {
     pub(super) plan: Arc<Plan>,
     pub(super) seconds: f64,
+    pub(super) limits: Limits,
 }
 
 fn margin_for(waste: Bytes) -> Bytes {
@@ -169,6 +170,7 @@ impl Kind {
         let time = |plan| Timed {
             seconds: simulate(&self.trace, &plan, &limits).step_seconds * scale.factor(),
             plan: Arc::new(plan),
+            limits,
         };
         let new = time(plan);
         let timed = (self.proven.as_ref())

@@ -2,6 +2,7 @@
 
 mod conclusion;
 mod config;
+mod current;
 mod follower;
 mod kind;
 mod repertoire;
@@ -17,6 +18,7 @@ use ebbtide_residency::{Device, ResidencyManager, Tier};
 use parking_lot::Mutex;
 
 pub use config::EngineConfig;
+pub use current::CurrentPlan;
 pub use report::{Stats, UnmovableBytes, Warning};
 pub use step::{Step, Watch};
 

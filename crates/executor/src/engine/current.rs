@@ -1,0 +1,38 @@
+//! The plan that an engine is following, for those who explain it.
+
+use std::sync::Arc;
+
+use ebbtide_ir::{Limits, Plan, Trace};
+use ebbtide_planner::Planner;
+
+use super::Engine;
+
+/// The plan that was last made or followed, with what it was made from.
+#[derive(Clone)]
+#[non_exhaustive]
+pub struct CurrentPlan {
+    /// The step as it was recorded.
+    pub trace: Arc<Trace>,
+    /// It has been checked against `trace` and `limits`.
+    pub plan: Arc<Plan>,
+    /// What the planner was given: the budget less a margin, at the trace's size.
+    pub limits: Limits,
+    /// How many times larger than the trace's are the tensors that the plan is for.
+    pub scale: f64,
+    /// The engine's planner.
+    pub planner: Arc<dyn Planner>,
+}
+
+impl Engine {
+    /// `None` until a step has finished.
+    pub fn current_plan(&self) -> Option<CurrentPlan> {
+        let fit = self.state.lock().repertoire.latest()?.clone();
+        Some(CurrentPlan {
+            trace: Arc::clone(&fit.kind.trace),
+            plan: fit.plan,
+            limits: fit.limits,
+            scale: fit.scale.factor(),
+            planner: Arc::clone(&self.config.planner),
+        })
+    }
+}
