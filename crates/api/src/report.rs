@@ -1,0 +1,124 @@
+//! What a session says about its last step, as text or on a page.
+
+use std::path::Path;
+
+use ebbtide_executor::CurrentPlan;
+use ebbtide_ir::Bytes;
+use ebbtide_report::{Figure, Page};
+
+use crate::{Error, OffloadSession, Stats, UnmovableBytes};
+
+impl OffloadSession {
+    /// A few lines on the last step, for people. On a GPU it waits for that step's work.
+    ///
+    /// The wording may change; programs should read [`Self::stats`].
+    pub fn report(&self) -> String {
+        let (stats, current) = (self.stats(), self.current_plan());
+        if current.is_none() && stats.peak_resident_bytes == 0 {
+            return "No step has run under this session's budget.".to_owned();
+        }
+        let rows = figures(&stats, current.as_ref()).into_iter();
+        let lines = rows.map(
+            |Figure {
+                 label, value, note, ..
+             }| {
+                format!("\n  {label:<16}{value:>12}  {note}")
+                    .trim_end()
+                    .to_owned()
+            },
+        );
+        headline(&stats, self.budget()) + &lines.collect::<String>()
+    }
+
+    /// Writes an HTML page with those figures and the current plan. A failure leaves an existing
+    /// file as it was.
+    ///
+    /// The session's planner is run for several other budgets, to draw step time against them.
+    pub fn save_report(&self, path: impl AsRef<Path>) -> Result<(), Error> {
+        let (stats, current) = (self.stats(), self.current_plan().ok_or(Error::NoTrace)?);
+        let budget = self.budget();
+        let caption = headline(&stats, budget) + &why_the_plan_differs(&current, budget);
+        let figures = figures(&stats, Some(&current));
+        let page = Page::new(
+            "A training step",
+            &current.trace,
+            &current.plan,
+            &current.limits,
+            &*current.planner,
+        );
+        Ok(page.measured(&caption, &figures).save(path)?)
+    }
+}
+
+fn why_the_plan_differs(current: &CurrentPlan, budget: Bytes) -> String {
+    if current.scale != 1.0 {
+        format!(
+            " The plan below is drawn at an earlier step's size, and serves tensors {:.2} times as large.",
+            current.scale
+        )
+    } else if current.limits.budget < budget {
+        " The plan below leaves some of it for fragmentation and overhead.".to_owned()
+    } else {
+        String::new()
+    }
+}
+
+fn headline(stats: &Stats, budget: Bytes) -> String {
+    let has_moved = stats.offloaded_bytes + stats.recomputed_bytes > 0;
+    let how = match stats.replayed {
+        true => "following a plan",
+        false => "moving tensors on demand",
+    };
+    if stats.floor_bytes > budget.0 {
+        format!("The last step ran at its floor, which is above its budget of {budget}.")
+    } else if stats.peak_resident_bytes > budget.0 {
+        format!("The last step went over its budget of {budget}.")
+    } else if has_moved {
+        format!("The last step kept its budget of {budget}, {how}.")
+    } else {
+        format!("The last step fitted in its budget of {budget}, so nothing had to move.")
+    }
+}
+
+fn figures(stats: &Stats, current: Option<&CurrentPlan>) -> Vec<Figure> {
+    let trace = current.map(|current| &*current.trace);
+    let mut figures = vec![
+        Figure::peak(
+            Bytes(stats.peak_resident_bytes),
+            Bytes(stats.unmanaged_peak_bytes),
+        ),
+        Figure::bytes("offloaded", Bytes(stats.offloaded_bytes), ""),
+        Figure::bytes("recomputed", Bytes(stats.recomputed_bytes), ""),
+        Figure::seconds("stalls", stats.stall_seconds, "waiting for copies"),
+    ];
+    // A step that failed before it was traced has none.
+    if stats.floor_bytes > 0 {
+        figures.push(Figure::floor(Bytes(stats.floor_bytes), trace));
+    }
+    figures.extend(unmovable(&stats.unmovable_bytes));
+    figures
+}
+
+/// Each note starts with the reason's name in [`Stats`], under which the manual explains it.
+fn unmovable(bytes: &UnmovableBytes) -> impl Iterator<Item = Figure> {
+    [
+        (bytes.held, "held: the program can still reach them"),
+        (bytes.small, "small: below min_storage_bytes"),
+        (bytes.skipped, "skipped: saved under skip_offload"),
+        (
+            bytes.tagged,
+            "tagged: a custom Function may read their attributes",
+        ),
+        (
+            bytes.not_dense,
+            "not_dense: sparse, nested, quantized or wrapped",
+        ),
+        (
+            bytes.tier_refused,
+            "tier_refused: the disk or the host cap was full",
+        ),
+    ]
+    .into_iter()
+    .filter(|&(bytes, _)| bytes > 0)
+    .map(|(bytes, reason)| Figure::bytes("could not move", Bytes(bytes), reason))
+}
