@@ -19,7 +19,7 @@ from support import (
 
 from ebbtide import JointPlanner, OffloadWarning, skip_offload
 
-UNITS = {"B": 1, "KiB": 1024, "MiB": MIB}
+UNITS = {"B": 1, "KiB": 1024, "MiB": MIB, "GiB": 2**30, "TiB": 2**40}
 
 
 def size_after(words, text):
@@ -60,6 +60,27 @@ def test_before_any_step_there_is_text_and_no_page(tmp_path):
     managed.close()
     assert managed.report().startswith("No step has run")
     assert list(tmp_path.iterdir()) == []
+
+
+def test_a_disabled_session_names_the_variable(tmp_path, monkeypatch):
+    monkeypatch.setenv("EBBTIDE_DISABLE", "1")
+    managed = trained(session())
+    assert managed.report().startswith("EBBTIDE_DISABLE is set")
+    with pytest.raises(RuntimeError, match="EBBTIDE_DISABLE is set"):
+        managed.report(tmp_path / "page.html")
+
+
+def test_an_automatic_budget_is_drawn_with_its_gradients(tmp_path):
+    model, managed = mlp(depth=4, width=1024), session(None)
+    # The first plan always allows for gradients, however much room there is.
+    with managed:
+        model(torch.randn(8, 1024)).sum().backward()
+    text = managed.report(tmp_path / "page.html")
+    assert managed.stats().budget_bytes == size_after("budget of", text)
+    page = re.sub("<[^>]*>", " ", (tmp_path / "page.html").read_text())
+    simulated = page[page.index("ops planned for") :]
+    # Nearly all of the peak is four gradients of 4 MiB.
+    assert size_after("peak", simulated).expected > 12 * MIB
 
 
 def test_a_closed_session_still_reports(tmp_path):

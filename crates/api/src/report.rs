@@ -13,6 +13,9 @@ impl OffloadSession {
     ///
     /// The wording may change; programs should read [`Self::stats`].
     pub fn report(&self) -> String {
+        if self.is_disabled() {
+            return Error::Disabled.to_string();
+        }
         let (stats, current) = (self.stats(), self.current_plan());
         if current.is_none() && stats.peak_resident_bytes == 0 {
             return "No step has run under this session's budget.".to_owned();
@@ -27,7 +30,7 @@ impl OffloadSession {
                     .to_owned()
             },
         );
-        headline(&stats, self.budget()) + &lines.collect::<String>()
+        headline(&stats) + &lines.collect::<String>()
     }
 
     /// Writes an HTML page with those figures and the current plan. A failure leaves an existing
@@ -35,9 +38,11 @@ impl OffloadSession {
     ///
     /// The session's planner is run for several other budgets, to draw step time against them.
     pub fn save_report(&self, path: impl AsRef<Path>) -> Result<(), Error> {
+        if self.is_disabled() {
+            return Err(Error::Disabled);
+        }
         let (stats, current) = (self.stats(), self.current_plan().ok_or(Error::NoTrace)?);
-        let budget = self.budget();
-        let caption = headline(&stats, budget) + &why_the_plan_differs(&current, budget);
+        let caption = headline(&stats) + &why_the_plan_differs(&current, &stats);
         let figures = figures(&stats, Some(&current));
         let page = Page::new(
             "A training step",
@@ -50,20 +55,21 @@ impl OffloadSession {
     }
 }
 
-fn why_the_plan_differs(current: &CurrentPlan, budget: Bytes) -> String {
+fn why_the_plan_differs(current: &CurrentPlan, stats: &Stats) -> String {
     if current.scale != 1.0 {
         format!(
             " The plan below is drawn at an earlier step's size, and serves tensors {:.2} times as large.",
             current.scale
         )
-    } else if current.limits.budget < budget {
+    } else if current.limits.budget.0 < stats.budget_bytes {
         " The plan below leaves some of it for fragmentation and overhead.".to_owned()
     } else {
         String::new()
     }
 }
 
-fn headline(stats: &Stats, budget: Bytes) -> String {
+fn headline(stats: &Stats) -> String {
+    let budget = Bytes(stats.budget_bytes);
     let has_moved = stats.offloaded_bytes + stats.recomputed_bytes > 0;
     let how = match stats.replayed {
         true => "following a plan",

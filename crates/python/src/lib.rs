@@ -5,6 +5,7 @@
 mod cli;
 mod errors;
 mod manual;
+mod messages;
 mod planning;
 mod session;
 
