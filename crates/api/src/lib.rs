@@ -39,6 +39,7 @@ mod gauge;
 pub mod manual;
 mod memory_limit;
 mod ranks;
+mod report;
 mod runtime;
 mod session;
 

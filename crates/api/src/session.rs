@@ -4,6 +4,7 @@ use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
 
+use ebbtide_executor::CurrentPlan;
 use ebbtide_libtorch::Shim;
 use parking_lot::Mutex;
 
@@ -29,7 +30,7 @@ struct Shared {
 enum Stage {
     Unused,
     Open(Arc<Runtime>),
-    Closed(Stats),
+    Closed(Stats, Option<Box<CurrentPlan>>),
 }
 
 /// A running step, on the thread that entered it.
@@ -106,7 +107,7 @@ impl OffloadSession {
 
     /// Figures for the last step. On a GPU it waits for that step's work.
     pub fn stats(&self) -> Stats {
-        if let Stage::Closed(stats) = *self.0.stage.lock() {
+        if let Stage::Closed(stats, _) = *self.0.stage.lock() {
             return stats;
         }
         self.runtime()
@@ -118,7 +119,7 @@ impl OffloadSession {
     pub fn save_trace(&self, path: impl AsRef<Path>) -> Result<(), Error> {
         let trace = self.runtime().and_then(|runtime| runtime.engine.trace());
         let missing = || {
-            if matches!(*self.0.stage.lock(), Stage::Closed(_)) {
+            if matches!(*self.0.stage.lock(), Stage::Closed(..)) {
                 Error::Closed
             } else if self.is_disabled() {
                 Error::Disabled
@@ -131,9 +132,16 @@ impl OffloadSession {
 
     /// Returns the session's memory and files, once no running step or live graph needs them.
     pub fn close(&self) {
-        let closed = Stage::Closed(self.stats());
+        let closed = Stage::Closed(self.stats(), self.current_plan().map(Box::new));
         // Dropped outside the lock: that waits for copies.
         let _previous = std::mem::replace(&mut *self.0.stage.lock(), closed);
+    }
+
+    pub(crate) fn current_plan(&self) -> Option<CurrentPlan> {
+        if let Stage::Closed(_, plan) = &*self.0.stage.lock() {
+            return plan.as_deref().cloned();
+        }
+        self.runtime()?.engine.current_plan()
     }
 
     pub(crate) fn shim(&self) -> Option<Shim> {
@@ -143,7 +151,7 @@ impl OffloadSession {
     pub(crate) fn runtime(&self) -> Option<Arc<Runtime>> {
         match &*self.0.stage.lock() {
             Stage::Open(runtime) => Some(Arc::clone(runtime)),
-            Stage::Unused | Stage::Closed(_) => None,
+            Stage::Unused | Stage::Closed(..) => None,
         }
     }
 
@@ -153,7 +161,7 @@ impl OffloadSession {
             (Stage::Unused, Some(shim)) => Arc::new(Runtime::new(shim, &self.0.settings)?),
             (Stage::Unused, None) => return Ok(None),
             (Stage::Open(runtime), _) => return Ok(Some(Arc::clone(runtime))),
-            (Stage::Closed(_), _) => return Err(Error::Closed),
+            (Stage::Closed(..), _) => return Err(Error::Closed),
         };
         *stage = Stage::Open(Arc::clone(&runtime));
         Ok(Some(runtime))

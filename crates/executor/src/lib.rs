@@ -51,7 +51,8 @@ mod replay;
 mod warmup;
 
 pub use engine::{
-    Ceiling, Engine, EngineConfig, FloorOp, Mode, Stats, Step, UnmovableBytes, Warning, Watch,
+    Ceiling, CurrentPlan, Engine, EngineConfig, FloorOp, Mode, Stats, Step, UnmovableBytes,
+    Warning, Watch,
 };
 pub use error::{Departure, ExecutorError};
 pub use pager::{Measurements, Pager};

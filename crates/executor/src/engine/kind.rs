@@ -56,6 +56,7 @@ pub(super) struct Kind {
 pub(super) struct Timed {
     pub(super) plan: Arc<Plan>,
     pub(super) seconds: f64,
+    pub(super) limits: Limits,
 }
 
 fn margin_for(waste: Bytes) -> Bytes {
@@ -166,10 +167,7 @@ impl Kind {
         if let Some(timed) = self.plans.lock().get(&scale) {
             return Ok(timed.clone());
         }
-        let with_gradients = (self.target.has_gradients)
-            .then(|| self.gradient_profile.added_to(&self.trace, scale))
-            .flatten()
-            .map(|ops| self.trace_with(ops));
+        let with_gradients = self.trace_with_gradients(scale);
         let trace = with_gradients.as_ref().unwrap_or(&self.trace);
         let floor = with_gradients.as_ref().and_then(Trace::floor);
         let limits = Limits {
@@ -191,6 +189,7 @@ impl Kind {
         let time = |plan| Timed {
             seconds: simulate(trace, &plan, &limits).step_seconds * scale.factor(),
             plan: Arc::new(plan),
+            limits,
         };
         let new = time(plan);
         let timed = (self.proven.as_ref())
@@ -255,6 +254,14 @@ impl Kind {
         let floor = self.floor_at(scale, self.target.has_gradients);
         let need = floor.map_or(Bytes::ZERO, |floor| floor.bytes) + self.margin;
         need.saturating_sub(self.target.budget)
+    }
+
+    /// What plans at `scale` are made from, if that is not the trace itself.
+    pub(super) fn trace_with_gradients(&self, scale: Scale) -> Option<Trace> {
+        (self.target.has_gradients)
+            .then(|| self.gradient_profile.added_to(&self.trace, scale))
+            .flatten()
+            .map(|ops| self.trace_with(ops))
     }
 
     fn trace_with(&self, ops: Vec<Op>) -> Trace {

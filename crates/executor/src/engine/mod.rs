@@ -3,6 +3,7 @@
 mod ceiling;
 mod conclusion;
 mod config;
+mod current;
 mod floor;
 mod follower;
 mod kind;
@@ -21,6 +22,7 @@ use parking_lot::Mutex;
 
 pub use ceiling::Ceiling;
 pub use config::EngineConfig;
+pub use current::CurrentPlan;
 pub use report::{FloorOp, Stats, UnmovableBytes, Warning};
 pub use step::{Step, Watch};
 
