@@ -26,7 +26,13 @@ pub trait Reruns: Send + Sync {
     fn unreserve(&self, storage: StorageKey);
 
     /// Copies a resident storage that is pinned into a new one, which comes pinned.
-    fn duplicate(&self, storage: StorageRef) -> Result<StorageRef, DeviceError>;
+    ///
+    /// Only a framework that writes in place needs it. Without the copy, a rerun that needed the
+    /// old bytes is an error.
+    fn duplicate(&self, _storage: StorageRef) -> Result<StorageRef, DeviceError> {
+        let remedy = "a framework that writes in place must implement `Reruns::duplicate`";
+        Err(DeviceError(remedy.into()))
+    }
 
     /// Moves a recipe's result into a freed storage of its size, and leaves `from` with no memory.
     fn transplant(&self, from: StorageKey, to: StorageKey);
@@ -73,6 +79,16 @@ pub enum RecipeError {
 pub trait Checksum: Send {
     /// Sums a pinned storage of the same size in the same way. It does not wait for the device.
     fn compare(self: Box<Self>, storage: StorageRef) -> Result<Comparison, DeviceError>;
+}
+
+/// A closure that says at once whether a storage has the bytes that were summed.
+impl<F: FnOnce(StorageRef) -> bool + Send> Checksum for F {
+    fn compare(self: Box<Self>, storage: StorageRef) -> Result<Comparison, DeviceError> {
+        Ok(match self(storage) {
+            true => Comparison::Same,
+            false => Comparison::Different,
+        })
+    }
 }
 
 /// Whether two storages had the same checksum.
