@@ -15,6 +15,7 @@ pub enum Stream {
 
 /// A reading of the device's allocator. It covers weights too: only changes matter.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Usage {
     /// The bytes in live allocations.
     pub allocated: Bytes,
@@ -25,6 +26,17 @@ pub struct Usage {
     /// Memory that steps have taken outside the allocator. Unlike the rest it is not a level of
     /// which only changes matter: it counts against every step.
     pub overhead: Bytes,
+}
+
+impl Usage {
+    /// A reading with no fragmentation and no overhead.
+    pub fn new(allocated: Bytes, peak: Bytes) -> Self {
+        Self {
+            allocated,
+            peak,
+            ..Self::default()
+        }
+    }
 }
 
 /// A failure in the framework, in its own words.
@@ -39,7 +51,7 @@ pub trait Device: Send + Sync {
     /// Whether only saves for backward and pins can reach the storage, and it still has this size.
     fn may_move(&self, storage: StorageKey, bytes: Bytes) -> bool;
 
-    /// Lends a resident storage's memory to a copy.
+    /// Lends a resident storage's memory to a copy. The loan must not make [`Self::may_move`] false.
     fn memory(&self, storage: StorageKey) -> DeviceMemory;
 
     /// Points a freed storage at new, uninitialised memory. It never evicts.

@@ -1,19 +1,60 @@
 //! The device's end of a copy.
 
-use std::sync::Arc;
-
-use parking_lot::Mutex;
-
-/// Bytes in RAM that safe code can lend to a copy.
-pub type SharedBytes = Arc<Mutex<Vec<u8>>>;
+use std::fmt;
+use std::sync::{Arc, PoisonError, RwLock};
 
 /// A storage's memory, lent to one copy.
 #[derive(Debug)]
 pub enum DeviceMemory {
-    /// The whole of a vector. A copy locks it while it runs.
+    /// Memory in RAM that safe code owns.
     Shared(SharedBytes),
     /// Memory that a framework's allocator owns.
     Raw(RawMemory),
+}
+
+/// A handle to bytes in RAM. A save holds their lock for reading, and a load for writing.
+#[derive(Clone)]
+pub struct SharedBytes(Arc<RwLock<dyn Contents>>);
+
+trait Contents: AsRef<[u8]> + AsMut<[u8]> + Send + Sync {}
+
+impl<T: AsRef<[u8]> + AsMut<[u8]> + Send + Sync> Contents for T {}
+
+impl SharedBytes {
+    /// The first handle to a vector.
+    pub fn new(bytes: Vec<u8>) -> Self {
+        Arc::new(RwLock::new(bytes)).into()
+    }
+
+    /// Locks the bytes while `work` reads them.
+    pub fn read<T>(&self, work: impl FnOnce(&[u8]) -> T) -> T {
+        let contents = self.0.read().unwrap_or_else(PoisonError::into_inner);
+        work(contents.as_ref())
+    }
+
+    /// Locks the bytes while `work` writes them.
+    pub fn write<T>(&self, work: impl FnOnce(&mut [u8]) -> T) -> T {
+        let mut contents = self.0.write().unwrap_or_else(PoisonError::into_inner);
+        work(contents.as_mut())
+    }
+
+    /// The number of bytes.
+    pub fn size(&self) -> usize {
+        self.read(<[u8]>::len)
+    }
+}
+
+/// Shares a framework's own buffer, whatever its elements are.
+impl<T: AsRef<[u8]> + AsMut<[u8]> + Send + Sync + 'static> From<Arc<RwLock<T>>> for SharedBytes {
+    fn from(buffer: Arc<RwLock<T>>) -> Self {
+        Self(buffer)
+    }
+}
+
+impl fmt::Debug for SharedBytes {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("SharedBytes").finish_non_exhaustive()
+    }
 }
 
 /// An address range whose maker has promised that one copy may use it.

@@ -10,7 +10,7 @@ fn a_released_block_is_reused_only_after_its_last_copy() {
     let tier = Arc::new(InMemoryTier::default());
     let pool = PinnedMemoryPool::new(tier.clone(), Bytes(4096));
     let block = pool.acquire(Bytes(100)).unwrap();
-    let memory = DeviceMemory::Shared(SharedBytes::new(vec![1; 100].into()));
+    let memory = DeviceMemory::Shared(SharedBytes::new(vec![1; 100]));
     let copy = tier.save(memory, block, Stream::Host).unwrap();
     pool.release(block, Some(copy));
     assert!(!tier.has_ended(copy));

@@ -10,12 +10,12 @@
 //!
 //! let tier = DiskTier::new(SpillFolder::find_default()?);
 //! let range = HostRange { slab: tier.reserve(Bytes::mib(1))?, offset: 0, bytes: Bytes(3) };
-//! let [from, to] = [vec![1, 2, 3], vec![0; 3]].map(|bytes| SharedBytes::new(bytes.into()));
+//! let [from, to] = [vec![1, 2, 3], vec![0; 3]].map(SharedBytes::new);
 //!
 //! let saved = tier.save(DeviceMemory::Shared(from), range, Stream::Host)?;
 //! let loaded = tier.load(range, DeviceMemory::Shared(to.clone()), Stream::Host, saved)?;
 //! tier.wait(loaded, Stream::Host)?;
-//! assert_eq!(*to.lock(), [1, 2, 3]);
+//! to.read(|bytes| assert_eq!(bytes, [1, 2, 3]));
 //! # Ok::<(), ebbtide_residency::TierError>(())
 //! ```
 

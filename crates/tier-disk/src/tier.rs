@@ -52,7 +52,7 @@ impl DiskTier {
     ) -> Result<Fence, DiskError> {
         let queue = self.queue(direction)?;
         let size = match &memory {
-            DeviceMemory::Shared(bytes) => bytes.lock().len(),
+            DeviceMemory::Shared(shared) => shared.size(),
             DeviceMemory::Raw(raw) => raw.size(),
         };
         let slab = self.slabs.lock().get(range.slab.0).cloned().flatten();

@@ -24,8 +24,12 @@ impl Transfer {
     pub(crate) fn run(self) -> io::Result<usize> {
         let (slab, offset) = (&*self.slab, self.offset);
         match (self.memory, self.direction) {
-            (DeviceMemory::Shared(bytes), Direction::Save) => write(slab, offset, &bytes.lock()),
-            (DeviceMemory::Shared(bytes), Direction::Load) => read(slab, offset, &mut bytes.lock()),
+            (DeviceMemory::Shared(shared), Direction::Save) => {
+                shared.read(|bytes| write(slab, offset, bytes))
+            }
+            (DeviceMemory::Shared(shared), Direction::Load) => {
+                shared.write(|bytes| read(slab, offset, bytes))
+            }
             (DeviceMemory::Raw(raw), _) if raw.size() == 0 => Ok(0),
             (DeviceMemory::Raw(raw), Direction::Save) => {
                 // SAFETY: whoever made `raw` keeps it allocated and unwritten until this copy's

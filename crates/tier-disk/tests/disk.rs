@@ -22,7 +22,7 @@ fn range(tier: &DiskTier, size: usize) -> HostRange {
 }
 
 fn shared(size: usize) -> DeviceMemory {
-    DeviceMemory::Shared(SharedBytes::new(vec![1; size].into()))
+    DeviceMemory::Shared(SharedBytes::new(vec![1; size]))
 }
 
 fn open_files_in(folder: &Path) -> Vec<PathBuf> {

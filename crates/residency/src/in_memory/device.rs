@@ -60,11 +60,10 @@ impl State {
 
     fn swap(&mut self, key: StorageKey, contents: Option<Vec<u8>>) {
         let taken = Bytes(contents.as_ref().map_or(0, Vec::len) as u64);
-        let memory = contents.map(|contents| SharedBytes::new(contents.into()));
+        let memory = contents.map(SharedBytes::new);
         if let Some(old) = std::mem::replace(&mut self.storage(key).memory, memory) {
-            let mut old = old.lock();
-            old.fill(POISON);
-            self.usage.allocated -= Bytes(old.len() as u64);
+            old.write(|bytes| bytes.fill(POISON));
+            self.usage.allocated -= Bytes(old.size() as u64);
         }
         self.usage.allocated += taken;
         self.usage.peak = self.usage.peak.max(self.usage.allocated);
@@ -98,12 +97,12 @@ impl InMemoryDevice {
     /// Whatever is in a storage's memory, or `None` if it has none.
     pub fn read(&self, key: StorageKey) -> Option<Vec<u8>> {
         let memory = self.state.lock().storage(key).memory.clone();
-        memory.map(|memory| memory.lock().clone())
+        memory.map(|memory| memory.read(<[u8]>::to_vec))
     }
 
     /// Overwrites a resident storage in place.
     pub fn write(&self, key: StorageKey, contents: &[u8]) {
-        self.resident(key).lock().copy_from_slice(contents);
+        (self.resident(key)).write(|bytes| bytes.copy_from_slice(contents));
     }
 
     /// The bytes in resident storages.

@@ -49,7 +49,7 @@ impl InMemoryTier {
         after: Option<Fence>,
     ) -> Result<Fence, TierError> {
         let DeviceMemory::Shared(device) = device else {
-            return Err("the in-memory tier copies only shared vectors".into());
+            return Err("the in-memory tier copies only shared bytes".into());
         };
         let State { queues, failed, .. } = &mut *self.state.lock();
         let queue = &mut queues[direction as usize];
@@ -86,8 +86,8 @@ impl State {
             let host = &mut self.slabs[job.host.slab.0][job.host.offset as usize..]
                 [..job.host.bytes.0 as usize];
             match direction {
-                Direction::Save => host.copy_from_slice(&job.device.lock()),
-                Direction::Load => job.device.lock().copy_from_slice(host),
+                Direction::Save => job.device.read(|bytes| host.copy_from_slice(bytes)),
+                Direction::Load => job.device.write(|bytes| bytes.copy_from_slice(host)),
             }
         }
     }
