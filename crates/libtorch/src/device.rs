@@ -176,11 +176,7 @@ impl TorchDevice {
         let _ = (self.shim.0.device_usage)(self.id.index(), &mut now);
         let last = std::mem::replace(&mut *last_reading.lock(), now);
         let peak = cuda_peak_between(last, now, self.is_watching_ops.load(Relaxed));
-        Usage {
-            allocated: Bytes(now.allocated),
-            peak: Bytes(peak),
-            ..Usage::default()
-        }
+        Usage::new(Bytes(now.allocated), Bytes(peak))
     }
 }
 
@@ -246,12 +242,11 @@ impl Device for TorchDevice {
         match &self.memory {
             Memory::Ram(arena, overhead) => {
                 let usage = arena.usage();
-                Usage {
-                    allocated: Bytes(usage.allocated as u64),
-                    peak: Bytes(usage.peak as u64),
-                    fragmentation: Bytes(usage.fragmentation as u64),
-                    overhead: Bytes(overhead.lock().bytes() as u64),
-                }
+                let bytes = |count: usize| Bytes(count as u64);
+                let mut reading = Usage::new(bytes(usage.allocated), bytes(usage.peak));
+                reading.fragmentation = bytes(usage.fragmentation);
+                reading.overhead = bytes(overhead.lock().bytes());
+                reading
             }
             Memory::Cuda { last_reading } => self.cuda_usage(last_reading),
         }

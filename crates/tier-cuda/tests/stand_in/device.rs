@@ -97,11 +97,7 @@ impl Device for StreamOrderedDevice {
 
     fn usage(&self) -> Usage {
         let allocated = Bytes((self.state.lock().live.len() * BLOCK) as u64);
-        Usage {
-            allocated,
-            peak: allocated,
-            ..Usage::default()
-        }
+        Usage::new(allocated, allocated)
     }
 
     fn announces_allocations(&self) -> bool {

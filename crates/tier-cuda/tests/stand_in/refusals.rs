@@ -5,7 +5,9 @@ use std::panic::{self, AssertUnwindSafe};
 
 use ebbtide_cuda_stand_in::{Schedule, StandIn};
 use ebbtide_ir::Bytes;
-use ebbtide_residency::{DeviceMemory, Fence, HostRange, SlabId, Stream, Tier, TierError};
+use ebbtide_residency::{
+    DeviceMemory, Fence, HostRange, SharedBytes, SlabId, Stream, Tier, TierError,
+};
 use ebbtide_tier_cuda::CudaTier;
 
 use crate::rig::{BLOCK, DEFAULT, Rig, count, lend};
@@ -31,7 +33,7 @@ fn a_bad_copy_is_refused_before_it_starts() {
     let (tier, range, block) = (&rig.tier, rig.range, rig.produce(7));
     let memory = || lend(block, BLOCK);
 
-    let ram = DeviceMemory::Shared(Default::default());
+    let ram = DeviceMemory::Shared(SharedBytes::new(Vec::new()));
     assert_refused(tier.save(ram, range, DEFAULT), "only GPU memory");
     assert_refused(tier.save(memory(), range, Stream::Host), "only GPU memory");
     assert_refused(tier.save(lend(block, 1), range, DEFAULT), "make them equal");
