@@ -50,6 +50,8 @@ mod recipes;
 mod replay;
 mod warmup;
 
+pub use {ebbtide_ir as ir, ebbtide_planner as planner, ebbtide_residency as residency};
+
 pub use engine::{Engine, EngineConfig, Mode, Stats, Step, UnmovableBytes, Warning, Watch};
 pub use error::{Departure, ExecutorError};
 pub use pager::{Measurements, Pager};
