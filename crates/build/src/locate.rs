@@ -10,6 +10,7 @@ const DESCRIBE_TORCH: &str =
 
 /// An installation of libtorch.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Libtorch {
     /// The folders to search for its headers.
     pub include_dirs: Vec<PathBuf>,

@@ -74,8 +74,8 @@ pub enum Event<'a> {
     /// This many saves were made, since the last `Saved` or `Used`, that got no `Saved` event.
     ///
     /// A framework that leaves out small storages sends this before the next of those two and as
-    /// the step ends, so
-    /// that a save keeps its number when a change of shape takes another past the threshold.
+    /// the step ends, so that a save keeps its number when a change of shape takes another past
+    /// the threshold.
     SavesLeftOut(u64),
     /// A storage was saved and can never move. This only feeds the statistics.
     Unmovable(StorageRef, Obstacle),

@@ -11,13 +11,14 @@ use flate2::write::GzEncoder;
 use crate::{Bytes, TraceError};
 
 /// The version of the trace and schedule files that this crate reads and writes.
-pub const FORMAT: u64 = 1;
+pub(crate) const FORMAT: u64 = 1;
 
 /// The most that a file may hold, after decompression. A trace takes about 100 bytes per op.
 pub const MAX_FILE_BYTES: Bytes = Bytes::mib(256);
 
 /// Why a trace or a schedule could not be read or written.
 #[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
 #[allow(
     missing_docs,
     reason = "the messages say what each variant and field is"

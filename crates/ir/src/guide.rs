@@ -6,6 +6,7 @@ use crate::{Bytes, StorageId};
 
 /// The landmarks of a traced step.
 #[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
 pub struct Guide {
     /// One per op of the trace.
     pub ops: Vec<OpGuide>,

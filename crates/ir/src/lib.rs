@@ -38,7 +38,7 @@ mod violation;
 
 pub use check::{Plan, check};
 pub use event::{Event, Obstacle, Repeatable, StorageKey, StorageRef};
-pub use file::{FORMAT, FileError, MAX_FILE_BYTES};
+pub use file::{FileError, MAX_FILE_BYTES};
 pub use guide::{Anchor, AnchorKind, Guide, OpGuide};
 pub use schedule::{Action, ActionKind, Limits, OpActions, Phase, ResidencySchedule};
 pub use text::ParseError;

@@ -7,6 +7,7 @@ use crate::{Action, Bytes, Hold, Op, OpIdx, Plan, Storage, StorageId, Trace, Tra
 
 /// Why some text is not a trace.
 #[derive(Debug, PartialEq, thiserror::Error)]
+#[non_exhaustive]
 #[allow(
     missing_docs,
     reason = "the messages say what each variant and field is"

@@ -76,6 +76,7 @@ impl Op {
 
 /// The least memory in which a trace can run, and the op that needs it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Floor {
     /// What cannot move at that op, plus its operands.
     pub bytes: Bytes,
@@ -85,6 +86,7 @@ pub struct Floor {
 
 /// Why some ops and storages are not a trace.
 #[derive(Debug, PartialEq, thiserror::Error)]
+#[non_exhaustive]
 #[allow(
     missing_docs,
     reason = "the messages say what each variant and field is"

@@ -8,6 +8,7 @@ use crate::{Action, Bytes, OpIdx, StorageId};
 
 /// The first thing wrong with a schedule.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
 pub enum CheckError {
     #[error("the schedule has {schedule} ops, but the trace has {trace}; give one entry per op")]
     OpCount { schedule: usize, trace: usize },
@@ -21,6 +22,7 @@ pub enum CheckError {
 
 /// A rule that an op, or an action around it, breaks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
 pub enum Violation {
     #[error("{action} is in the wrong list; put it {} the op", action.kind.phase())]
     WrongPhase { action: Action },

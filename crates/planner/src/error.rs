@@ -8,6 +8,7 @@ use crate::planner_names;
 
 /// Why a trace could not be planned.
 #[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
 #[allow(
     missing_docs,
     reason = "the messages say what each variant and field is"
@@ -47,6 +48,7 @@ fn whole_mib(bytes: Bytes) -> u64 {
 
 /// A name that no built-in planner has.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
 #[error(
     "there is no planner named {name:?}; choose one of: {}",
     planner_names().collect::<Vec<_>>().join(", ")

@@ -40,4 +40,4 @@ pub use manager::{BufferId, ResidencyManager};
 pub use memory::{DeviceMemory, RawMemory, SharedBytes};
 pub use pool::PinnedMemoryPool;
 pub use reruns::{Checksum, Comparison, Coverage, Recipe, RecipeError, Reruns};
-pub use tier::{Direction, Fence, HostClock, HostRange, SlabId, Stopwatch, Tier, TierError};
+pub use tier::{Direction, Fence, HostRange, SlabId, Stopwatch, Tier, TierError};

@@ -14,6 +14,8 @@ pub trait Reruns: Send + Sync {
     fn capture(&self) -> Option<Box<dyn Recipe>>;
 
     /// Keeps a live storage alive. Like a save, a pin does not stop it from moving.
+    ///
+    /// The storage is saved, pinned already, or an input of the op that is being captured.
     fn pin(&self, storage: StorageRef);
 
     /// Undoes one pin, which may free the storage.

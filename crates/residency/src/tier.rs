@@ -125,7 +125,7 @@ pub trait Stopwatch: Send {
 
 /// The stopwatch for compute that runs on the calling thread.
 #[derive(Debug, Default)]
-pub struct HostClock {
+struct HostClock {
     marks: Vec<Instant>,
 }
 
