@@ -48,7 +48,8 @@ impl Budgeted {
         let name = &format!("{op:?}");
         send(Event::OpBegin { name, inputs })?;
         let shapes = tensors.iter().map(|tensor| tensor.shape).collect();
-        *self.ram.offered.lock().unwrap() = Some((op, shapes));
+        *self.ram.offered.lock().unwrap() = Some(Call { op, shapes });
+        // Every op here is pure, and none writes in place.
         let target = None;
         send(Event::Repeatable(Repeatable { inputs, target }))?;
         send(Event::Allocating(size(op.shape(tensors).iter().product())))?;
@@ -117,8 +118,8 @@ impl Drop for Saved {
 struct Ram {
     heap: Arc<Heap>,
     kept: Arc<Mutex<HashMap<StorageKey, Kept>>>,
-    /// The op whose `Repeatable` event is being sent, and its inputs' shapes.
-    offered: Arc<Mutex<Option<(Op, Vec<Shape>)>>>,
+    /// The op whose `Repeatable` event is being sent.
+    offered: Arc<Mutex<Option<Call>>>,
 }
 
 /// All the saves and pins of a storage share one reference, so any other is the program's.
@@ -199,9 +200,8 @@ impl Device for Ram {
 /// This lets a plan drop a storage and compute it again.
 impl Reruns for Ram {
     fn capture(&self) -> Option<Box<dyn Recipe>> {
-        let (op, shapes) = self.offered.lock().unwrap().take()?;
-        let ram = self.clone();
-        Some(Box::new(Call { op, shapes, ram }))
+        let call = self.offered.lock().unwrap().take()?;
+        Some(Box::new(Captured(call, self.clone())))
     }
 
     fn pin(&self, storage: StorageRef) {
@@ -238,12 +238,13 @@ impl Reruns for Ram {
 struct Call {
     op: Op,
     shapes: Vec<Shape>,
-    ram: Ram,
 }
 
-impl Recipe for Call {
+struct Captured(Call, Ram);
+
+impl Recipe for Captured {
     fn run(&self, inputs: &[StorageRef]) -> Result<Vec<Option<StorageRef>>, RecipeError> {
-        let Self { op, shapes, ram } = self;
+        let Self(Call { op, shapes }, ram) = self;
         let tensors: Vec<_> = (inputs.iter().zip(shapes))
             .map(|(input, &shape)| ram.tensor(input.key, shape))
             .collect();
