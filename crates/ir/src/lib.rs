@@ -8,7 +8,7 @@
 //!
 //! // Five ops over 4 MiB storages: `+` creates, and a bare name reads.
 //! let trace: Trace = "+s0; s0 +s1; s1 +s2 | s2; s0".parse()?;
-//! let limits = Limits { budget: Bytes::mib(8), host_cap: None, link_bytes_per_second: 1e9 };
+//! let limits = Limits::new(Bytes::mib(8), 1e9);
 //!
 //! // Left alone, op2 has all three on the device.
 //! let mut schedule = ResidencySchedule::empty(trace.ops().len());

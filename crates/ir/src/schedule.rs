@@ -18,6 +18,29 @@ pub struct Limits {
     pub link_bytes_per_second: f64,
 }
 
+impl Limits {
+    /// Limits with no cap on the host tier.
+    pub const fn new(budget: Bytes, link_bytes_per_second: f64) -> Self {
+        Self {
+            budget,
+            host_cap: None,
+            link_bytes_per_second,
+        }
+    }
+
+    /// The same with another budget.
+    #[must_use]
+    pub const fn with_budget(self, budget: Bytes) -> Self {
+        Self { budget, ..self }
+    }
+
+    /// The same with another cap on the host tier, or with none.
+    #[must_use]
+    pub const fn with_host_cap(self, host_cap: Option<Bytes>) -> Self {
+        Self { host_cap, ..self }
+    }
+}
+
 /// The side of an op on which an action runs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Phase {

@@ -88,10 +88,8 @@ fn arb_layer() -> impl Strategy<Value = Layer> {
 
 fn assemble(layers: &[Layer]) -> Trace {
     let new_op = |name: &str, (seconds, scratch_bytes)| Op {
-        name: name.to_owned(),
-        seconds,
         scratch_bytes,
-        ..Op::default()
+        ..Op::new(name, seconds)
     };
     let (mut outputs, mut ops) = (Vec::<&Output>::new(), Vec::<Op>::new());
     for layer in layers {

@@ -39,11 +39,7 @@ impl FromStr for Trace {
         let (mut storages, mut ops) = (Vec::new(), Vec::new());
         for (index, words) in text.split([';', '|']).enumerate() {
             let at = OpIdx::new(index);
-            let mut op = Op {
-                name: "op".to_owned(),
-                seconds: 1.0,
-                ..Op::default()
-            };
+            let mut op = Op::new("op", 1.0);
             for word in words.split_whitespace() {
                 parse_word(word, at, &mut op, &mut storages).ok_or_else(|| {
                     let word = word.to_owned();

@@ -68,6 +68,15 @@ pub struct Op {
 }
 
 impl Op {
+    /// An op that reads and creates nothing yet.
+    pub fn new(name: impl Into<String>, seconds: f64) -> Self {
+        Self {
+            name: name.into(),
+            seconds,
+            ..Self::default()
+        }
+    }
+
     /// What running it again adds to the step.
     pub fn rerun_seconds(&self) -> f64 {
         self.seconds + self.rerun_overhead_seconds

@@ -6,11 +6,7 @@ use ebbtide_ir::{Bytes, Limits, OpIdx, ResidencySchedule, StorageId, Trace, chec
 use insta::assert_snapshot;
 use proptest::prelude::*;
 
-const ROOMY: Limits = Limits {
-    budget: Bytes::mib(100),
-    host_cap: None,
-    link_bytes_per_second: 1e9,
-};
+const ROOMY: Limits = Limits::new(Bytes::mib(100), 1e9);
 
 /// Each action is an op, a kind and a storage.
 fn schedule(trace: &Trace, actions: &[(u32, ActionKind, u32)]) -> ResidencySchedule {
@@ -106,10 +102,7 @@ fn only_movable_storages_move_and_only_outside_their_holds() {
 
 #[test]
 fn scratch_and_loads_count_against_the_budget() {
-    let limits = Limits {
-        budget: Bytes::mib(5),
-        ..ROOMY
-    };
+    let limits = ROOMY.with_budget(Bytes::mib(5));
     assert_snapshot!(verdict_under(limits, "+s0 ~2", &[]), @"at op0 (op): 6 MiB would be on the device, 1 MiB over the budget of 5 MiB; release more before this op, or load later");
     let early = [(0, CopyD2H, 0), (0, ReleaseDevice, 0), (1, CopyH2D, 0)];
     assert_snapshot!(verdict_under(limits, "+s0; +s1; s0", &early), @"at op1 (op): 8 MiB would be on the device, 3 MiB over the budget of 5 MiB; release more before this op, or load later");
@@ -117,10 +110,7 @@ fn scratch_and_loads_count_against_the_budget() {
 
 #[test]
 fn host_room_returns_at_a_release_a_hold_or_a_death() {
-    let limits = Limits {
-        host_cap: Some(Bytes::mib(4)),
-        ..ROOMY
-    };
+    let limits = ROOMY.with_host_cap(Some(Bytes::mib(4)));
     let (first, second) = ((0, CopyD2H, 0), (1, CopyD2H, 1));
     let alive = "+s0; +s1; s0 s1";
     assert_snapshot!(verdict_under(limits, alive, &[first, second]), @"at op1 (op): CopyD2H s1 would put 8 MiB in the host tier, 4 MiB over its cap of 4 MiB; release host copies first, or raise the cap");
@@ -226,11 +216,11 @@ proptest! {
 
     #[test]
     fn with_no_actions_the_checker_finds_the_unmanaged_profile(trace in arb_trace()) {
-        let limits = Limits { budget: trace.unmanaged_peak(), ..ROOMY };
+        let limits = ROOMY.with_budget(trace.unmanaged_peak());
         let plan = check(&trace, schedule(&trace, &[]), &limits)?;
         prop_assert_eq!(plan.device_profile(), trace.unmanaged_profile());
         if limits.budget > Bytes::ZERO {
-            let limits = Limits { budget: limits.budget - Bytes(1), ..limits };
+            let limits = limits.with_budget(limits.budget - Bytes(1));
             prop_assert!(check(&trace, schedule(&trace, &[]), &limits).is_err());
         }
     }

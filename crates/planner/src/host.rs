@@ -7,13 +7,6 @@ use crate::eviction::{Eviction, Save};
 use crate::occupancy::Occupancy;
 use crate::workload::Workload;
 
-pub(crate) fn uncapped(limits: &Limits) -> Limits {
-    Limits {
-        host_cap: None,
-        ..*limits
-    }
-}
-
 pub(crate) fn cap(limits: &Limits) -> Bytes {
     limits.host_cap.unwrap_or(Trace::MAX_BYTES)
 }
@@ -87,7 +80,7 @@ pub(crate) fn within_cap(
     if let Some(schedule) = build(limits) {
         return Ok(schedule);
     }
-    let uncapped = uncapped(limits);
+    let uncapped = limits.with_host_cap(None);
     let schedule = build(&uncapped).expect("evicting every gap reaches the floor");
     let plan = check(trace, schedule, &uncapped)?;
     let (cap, needed) = (cap(limits), plan.host_bytes());

@@ -9,7 +9,7 @@
 //!
 //! // Five ops of a second each over 4 MiB storages, and a link that moves one in a second.
 //! let trace: Trace = "+s0; s0 +s1; s1 +s2 | s2; s0".parse()?;
-//! let limits = Limits { budget: Bytes::mib(8), host_cap: None, link_bytes_per_second: 4194304.0 };
+//! let limits = Limits::new(Bytes::mib(8), 4194304.0);
 //!
 //! // The baseline waits for s0 to come back. `overlap` loads it while op3 runs.
 //! let greedy = plan(&GreedyResidencyPlanner, &trace, &limits)?;

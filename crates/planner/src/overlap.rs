@@ -57,7 +57,7 @@ pub(crate) fn fastest(
         }
     };
 
-    let uncapped = host::uncapped(limits);
+    let uncapped = limits.with_host_cap(None);
     for preference in Preference::ALL {
         // Victims that overflow the cap may still fit once they are trimmed.
         let choose = |limits| victims::choose(workload, limits, preference);

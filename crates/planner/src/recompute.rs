@@ -24,10 +24,7 @@ impl Planner for RecomputePlanner {
 }
 
 pub(crate) fn bound_without_copies(recipes: &Recipes, limits: &Limits) -> f64 {
-    let no_host = Limits {
-        host_cap: Some(Bytes::ZERO),
-        ..*limits
-    };
+    let no_host = limits.with_host_cap(Some(Bytes::ZERO));
     bound_from(recipes.trace, &recipes.plain, &no_host, 1)
 }
 

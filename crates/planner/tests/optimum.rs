@@ -183,30 +183,20 @@ fn problem(rng: &mut Rng) -> (Trace, Limits) {
         storages.push(Storage::new(Bytes(
             rng.u64(1..=if index < LAYERS { 4 } else { 2 }),
         )));
-        ops.push(Op {
-            seconds: rng.u8(1..=3).into(),
-            reads: (index
-                .checked_sub(1)
-                .into_iter()
-                .chain(other)
-                .map(StorageId::new))
-            .collect(),
-            creates: [StorageId::new(index)].into_iter().collect(),
-            rerunnable: Some(index < LAYERS && rng.u8(0..6) > 0),
-            rerun_overhead_seconds: f64::from(rng.u8(0..4) == 0),
-            ..Op::default()
-        });
+        let mut op = Op::new("", rng.u8(1..=3).into());
+        let reads = index.checked_sub(1).into_iter().chain(other);
+        op.reads = reads.map(StorageId::new).collect();
+        op.creates.push(StorageId::new(index));
+        op.rerunnable = Some(index < LAYERS && rng.u8(0..6) > 0);
+        op.rerun_overhead_seconds = f64::from(rng.u8(0..4) == 0);
+        ops.push(op);
     }
     let trace = Trace::new(storages, ops, LAYERS).unwrap();
     let (floor, peak) = (trace.floor().unwrap().bytes, trace.unmanaged_peak());
     if floor == peak {
         return problem(rng);
     }
-    let limits = Limits {
-        budget: Bytes(rng.u64(floor.0..peak.0)),
-        host_cap: None,
-        link_bytes_per_second: 1.0,
-    };
+    let limits = Limits::new(Bytes(rng.u64(floor.0..peak.0)), 1.0);
     (trace, limits)
 }
 

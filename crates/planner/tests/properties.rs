@@ -15,11 +15,10 @@ fn arb_problem() -> impl Strategy<Value = (Trace, Limits)> {
     let percent = prop_oneof![1 => Just(0), 4 => 0..100u64];
     (arb_trace(), percent, 5.0..8.0_f64).prop_map(|(trace, percent, speed)| {
         let (floor, peak) = (trace.floor().unwrap().bytes, trace.unmanaged_peak());
-        let limits = Limits {
-            budget: floor + Bytes((peak - floor).0 * percent / 100),
-            host_cap: None,
-            link_bytes_per_second: 10.0_f64.powf(speed),
-        };
+        let limits = Limits::new(
+            floor + Bytes((peak - floor).0 * percent / 100),
+            10.0_f64.powf(speed),
+        );
         (trace, limits)
     })
 }
@@ -46,7 +45,7 @@ proptest! {
 
     #[test]
     fn nothing_moves_when_the_step_fits((trace, limits) in arb_problem()) {
-        let limits = Limits { budget: trace.unmanaged_peak(), host_cap: Some(Bytes::ZERO), ..limits };
+        let limits = limits.with_budget(trace.unmanaged_peak()).with_host_cap(Some(Bytes::ZERO));
         for name in planner_names() {
             prop_assert!(plan_with(name, &trace, &limits)?.schedule().is_empty());
         }
@@ -58,12 +57,12 @@ proptest! {
         percent in 80..200u64,
     ) {
         let excess = trace.unmanaged_peak() - limits.budget;
-        let limits = Limits { host_cap: Some(Bytes(excess.0 * percent / 100)), ..limits };
+        let limits = limits.with_host_cap(Some(Bytes(excess.0 * percent / 100)));
         for name in planner_names() {
             match plan_with(name, &trace, &limits) {
                 Err(PlanError::HostCapTooSmall { cap, needed }) => {
                     prop_assert!(needed > cap);
-                    plan_with(name, &trace, &Limits { host_cap: Some(needed), ..limits })?;
+                    plan_with(name, &trace, &limits.with_host_cap(Some(needed)))?;
                 }
                 other => drop(other?),
             }
@@ -75,7 +74,7 @@ proptest! {
         (trace, limits) in arb_problem(),
         host_cap in prop::option::of((0..30_000u64).prop_map(Bytes)),
     ) {
-        let limits = Limits { host_cap, ..limits };
+        let limits = limits.with_host_cap(host_cap);
         if let Ok(greedy) = plan(&GreedyResidencyPlanner, &trace, &limits) {
             let overlap = plan(&OverlapPlanner, &trace, &limits)?;
             let seconds = |plan| simulate(&trace, plan, &limits).step_seconds;
@@ -88,7 +87,7 @@ proptest! {
         (trace, limits) in arb_problem(),
         host_cap in prop::option::of((0..10_000u64).prop_map(Bytes)),
     ) {
-        let limits = Limits { host_cap, ..limits };
+        let limits = limits.with_host_cap(host_cap);
         let seconds = |plan: Plan| simulate(&trace, &plan, &limits).step_seconds;
         let rivals = ["overlap", "recompute"].map(|name| plan_with(name, &trace, &limits));
         if let Some(fastest) = rivals.into_iter().flatten().map(seconds).reduce(f64::min) {

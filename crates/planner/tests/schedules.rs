@@ -10,18 +10,11 @@ use ebbtide_planner::{
 use insta::assert_snapshot;
 
 fn budget(mib: u64) -> Limits {
-    Limits {
-        budget: Bytes::mib(mib),
-        host_cap: None,
-        link_bytes_per_second: Bytes::mib(4).0 as f64,
-    }
+    Limits::new(Bytes::mib(mib), Bytes::mib(4).0 as f64)
 }
 
 fn capped(mib: u64, host_mib: u64) -> Limits {
-    Limits {
-        host_cap: Some(Bytes::mib(host_mib)),
-        ..budget(mib)
-    }
+    budget(mib).with_host_cap(Some(Bytes::mib(host_mib)))
 }
 
 fn explain(planner: &dyn Planner, trace: &str, limits: Limits) -> String {
@@ -297,10 +290,7 @@ fn impossible_limits_are_refused_with_a_remedy() {
     let planner = &OverlapPlanner;
     assert_snapshot!(explain(planner, "+s0; s0 +s1:8.5 =loss", budget(8)), @"op1 (loss) needs 12.50 MiB on the device at once, but the budget is 8 MiB; raise it to at least 13 MiB or shrink the batch");
     assert_snapshot!(explain(planner, CHAIN, capped(8, 7)), @"found no schedule within the host cap of 7 MiB; raise the cap to 8 MiB, or raise the budget");
-    let no_link = Limits {
-        link_bytes_per_second: f64::NAN,
-        ..budget(8)
-    };
+    let no_link = Limits::new(Bytes::mib(8), f64::NAN);
     assert_snapshot!(explain(planner, CHAIN, no_link), @"the link's speed is NaN bytes a second; give a number above zero");
     assert_snapshot!(planner_by_name("best").err().unwrap(), @r#"there is no planner named "best"; choose one of: greedy, overlap, recompute, joint"#);
 }

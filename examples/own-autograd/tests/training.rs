@@ -25,9 +25,7 @@ impl Planner for FixedSpeeds {
             (op.seconds, op.rerun_overhead_seconds) = (1e-3, 0.0);
         }
         let trace = Trace::new(trace.storages().to_vec(), ops, trace.backward_from()).unwrap();
-        let mut limits = *limits;
-        limits.link_bytes_per_second = 1e6;
-        JointPlanner.build(&trace, &limits)
+        JointPlanner.build(&trace, &Limits::new(limits.budget, 1e6))
     }
 }
 

@@ -20,20 +20,12 @@ fn load(name: &str) -> Trace {
 }
 
 fn limits(budget_mib: u64) -> Limits {
-    Limits {
-        budget: Bytes::mib(budget_mib),
-        host_cap: None,
-        link_bytes_per_second: 50e9,
-    }
+    Limits::new(Bytes::mib(budget_mib), 50e9)
 }
 
 fn share_of_peak(trace: &Trace, percent: u64, gbps: f64) -> Limits {
     let share = Bytes(trace.unmanaged_peak().0 * percent / 100);
-    Limits {
-        budget: share.max(trace.floor().unwrap().bytes),
-        host_cap: None,
-        link_bytes_per_second: gbps * 1e9,
-    }
+    Limits::new(share.max(trace.floor().unwrap().bytes), gbps * 1e9)
 }
 
 fn summary(planner: &dyn Planner, trace: &Trace, limits: &Limits) -> Summary {
@@ -93,10 +85,7 @@ fn joint_is_near_the_bound_on_random_transformers() {
 fn joint_recomputes_what_a_host_cap_has_no_room_for() {
     let trace = load("llama3-8b-8k");
     for cap in [0, 4096].map(Bytes::mib) {
-        let limits = Limits {
-            host_cap: Some(cap),
-            ..limits(31248)
-        };
+        let limits = limits(31248).with_host_cap(Some(cap));
         let summary = summary(&JointPlanner, &trace, &limits);
         assert!(summary.host_bytes <= cap);
         assert_within(0.5, &summary, &format!("a cap of {cap}"));
@@ -162,10 +151,7 @@ fn every_pass_of_a_recorded_step_is_planned_as_well_as_one_alone() {
     );
 
     // With two passes in flight, twice the memory goes at least as far on reruns alone.
-    let doubled = Limits {
-        budget: limits.budget + limits.budget,
-        ..limits
-    };
+    let doubled = limits.with_budget(limits.budget + limits.budget);
     let [one, _] = added_and_bound(&summary(&RecomputePlanner, &step, &limits));
     let pipeline = summary(&RecomputePlanner, &repeated(&step, 3, 2), &doubled);
     assert_eq!(pipeline.simulation.offloaded_bytes, Bytes::ZERO);
@@ -244,11 +230,7 @@ fn a_link_that_can_keep_up_is_hidden_at_little_more_traffic_than_the_excess() {
         let excess = trace.unmanaged_peak().0 / 2;
         let forward = &trace.ops()[..trace.backward_from()];
         let forward_seconds: f64 = forward.iter().map(|op| op.seconds).sum();
-        let limits = Limits {
-            budget: Bytes(excess),
-            host_cap: None,
-            link_bytes_per_second: 1.5 * excess as f64 / forward_seconds,
-        };
+        let limits = Limits::new(Bytes(excess), 1.5 * excess as f64 / forward_seconds);
         let run = simulate(
             &trace,
             &plan(&OverlapPlanner, &trace, &limits).unwrap(),

@@ -1,6 +1,6 @@
 //! Turns an idealised trace into the shapes that a session records.
 
-use ebbtide_ir::{Bytes, Hold, Op, OpIdx, Storage, StorageId, Trace};
+use ebbtide_ir::{Bytes, Hold, OpIdx, Storage, StorageId, Trace};
 use fastrand::Rng;
 
 /// Temporaries and small storages stay put, and the program holds a saved storage until its last
@@ -70,14 +70,12 @@ pub fn repeated(step: &Trace, passes: usize, in_flight: usize) -> Trace {
     let mut ops = Vec::new();
     for (pass, index) in order {
         positions[pass][index] = OpIdx::new(ops.len());
-        let op = &step.ops()[index];
+        let mut op = step.ops()[index].clone();
         let renamed = |id: &StorageId| StorageId::new(pass * step.storages().len() + id.index());
-        ops.push(Op {
-            reads: op.reads.iter().map(renamed).collect(),
-            creates: op.creates.iter().map(renamed).collect(),
-            rerunnable: Some(step.is_rerunnable(OpIdx::new(index))),
-            ..op.clone()
-        });
+        op.reads = op.reads.iter().map(renamed).collect();
+        op.creates = op.creates.iter().map(renamed).collect();
+        op.rerunnable = Some(step.is_rerunnable(OpIdx::new(index)));
+        ops.push(op);
     }
     let moved = |storage: &Storage, positions: &[OpIdx]| {
         let mut storage = storage.clone();

@@ -97,14 +97,11 @@ impl Tape {
         let output = StorageId::new(self.storages.len());
         self.storages.push(Storage::new(Bytes(bytes)));
         let traffic = bytes + inputs.iter().map(|&input| self.bytes(input)).sum::<u64>();
-        self.ops.push(Op {
-            seconds: (flops as f64 / 650e12)
-                .max(traffic as f64 / 2.8e12)
-                .max(5e-6),
-            reads: inputs.into(),
-            creates: [output].into_iter().collect(),
-            ..Op::default()
-        });
+        let seconds = (flops as f64 / 650e12).max(traffic as f64 / 2.8e12);
+        let mut op = Op::new("", seconds.max(5e-6));
+        op.reads = inputs.into();
+        op.creates.push(output);
+        self.ops.push(op);
         output
     }
 }
