@@ -50,11 +50,7 @@ pub(crate) struct PlanArgs {
 
 impl PlanArgs {
     pub fn limits(&self) -> Limits {
-        Limits {
-            budget: self.budget_mb,
-            host_cap: self.host_mb,
-            link_bytes_per_second: self.link_gbps * 1e9,
-        }
+        Limits::new(self.budget_mb, self.link_gbps * 1e9).with_host_cap(self.host_mb)
     }
 }
 

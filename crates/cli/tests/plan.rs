@@ -75,11 +75,7 @@ fn the_saved_schedule_passes_the_checker() {
     let folder = folder();
     succeed(&folder, "plan step.json --budget-mb 8 -o plan.json");
     let schedule = ResidencySchedule::load(folder.path().join("plan.json")).unwrap();
-    let limits = Limits {
-        budget: Bytes::mib(8),
-        host_cap: None,
-        link_bytes_per_second: 50e9,
-    };
+    let limits = Limits::new(Bytes::mib(8), 50e9);
     check(&TRACE.parse().unwrap(), schedule, &limits).unwrap();
 }
 

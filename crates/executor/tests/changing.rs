@@ -23,17 +23,13 @@ fn stack(sizes: impl IntoIterator<Item = u64>) -> Trace {
         .into_iter()
         .map(|size| Storage::new(Bytes(size)))
         .collect();
-    let ids = (0..storages.len()).map(|index| [StorageId::new(index)].into_iter().collect());
-    let forward = ids.clone().map(|creates| Op {
-        creates,
-        ..Op::default()
-    });
-    let backward = ids.rev().map(|reads| Op {
-        reads,
-        ..Op::default()
-    });
     let depth = storages.len();
-    Trace::new(storages, forward.chain(backward).collect(), depth).unwrap()
+    let mut ops = vec![Op::default(); 2 * depth];
+    for index in 0..depth {
+        ops[index].creates.push(StorageId::new(index));
+        ops[2 * depth - 1 - index].reads.push(StorageId::new(index));
+    }
+    Trace::new(storages, ops, depth).unwrap()
 }
 
 fn uniform(depth: usize, size: u64) -> Trace {

@@ -43,7 +43,7 @@ proptest! {
 
         // Polling may see a storage let go a little late, but never so late that it costs memory.
         prop_assert!(recorded.floor().unwrap().bytes <= budget);
-        let limits = Limits { budget, host_cap: None, link_bytes_per_second: 1e9 };
+        let limits = Limits::new(budget, 1e9);
         let guide = Arc::new(guide);
         for name in planner_names() {
             let plan = Arc::new(plan(&*planner_by_name(name)?, &recorded, &limits)?);

@@ -165,11 +165,7 @@ impl From<Summary> for PlainSummary {
 }
 
 fn to_limits((budget, host_cap, link_bytes_per_second): PlainLimits) -> Limits {
-    Limits {
-        budget: Bytes(budget),
-        host_cap: host_cap.map(Bytes),
-        link_bytes_per_second,
-    }
+    Limits::new(Bytes(budget), link_bytes_per_second).with_host_cap(host_cap.map(Bytes))
 }
 
 fn to_schedule(

@@ -66,17 +66,16 @@ impl Life {
 
     pub(crate) fn into_storage(mut self, bytes: Bytes, last_op: usize) -> Storage {
         self.end_hold(last_op);
+        let mut storage = Storage::new(bytes);
         let died = match self.stage {
             Stage::NeverSaved => {
-                return Storage {
-                    movable: false,
-                    ..Storage::new(bytes)
-                };
+                storage.movable = false;
+                return storage;
             }
             Stage::DiedAfter(op) => op,
             Stage::HeldSince(_) | Stage::OutOfReach => last_op,
         };
-        let mut held = SmallVec::<[Hold; 2]>::new();
+        let held = &mut storage.held;
         for (first, last) in self.holds {
             let [first, last] = [first, last].map(|op| OpIdx::new(op.min(last_op)));
             match held.last_mut() {
@@ -85,16 +84,11 @@ impl Life {
             }
         }
         let died = OpIdx::new(died);
-        let freed_after = held
+        storage.freed_after = held
             .last()
             .is_none_or(|hold| hold.last < died)
             .then_some(died);
-        Storage {
-            bytes,
-            movable: true,
-            held,
-            freed_after,
-        }
+        storage
     }
 
     fn end_hold(&mut self, after_op: usize) {

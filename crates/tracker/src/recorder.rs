@@ -166,11 +166,8 @@ impl TraceRecorder {
                     .filter(|id| self.lives[id.index()].created < op),
             );
         }
-        self.ops.push(Op {
-            name: name.into(),
-            reads,
-            ..Op::default()
-        });
+        self.ops.push(Op::new(name, 0.0));
+        self.ops[op].reads = reads;
         self.guide.ops.push(OpGuide {
             name: name.into(),
             outputs: SmallVec::new(),

@@ -150,20 +150,13 @@ impl Kind {
         if let Some(timed) = self.plans.lock().get(&scale) {
             return Ok(timed.clone());
         }
-        let limits = Limits {
-            budget: scale
-                .undo(config.budget.saturating_sub(self.margin))
-                .max(self.floor()),
-            host_cap: Some(scale.undo(config.host_cap)),
-            link_bytes_per_second: self.link,
-        };
+        let budget = scale.undo(config.budget.saturating_sub(self.margin));
+        let limits = Limits::new(budget.max(self.floor()), self.link)
+            .with_host_cap(Some(scale.undo(config.host_cap)));
         let plan_for = |limits| ebbtide_planner::plan(&*config.planner, &self.trace, &limits);
         let plan = match plan_for(limits) {
             // The pool still keeps the cap, and says so when it turns a storage away.
-            Err(PlanError::HostCapTooSmall { .. }) => plan_for(Limits {
-                host_cap: None,
-                ..limits
-            }),
+            Err(PlanError::HostCapTooSmall { .. }) => plan_for(limits.with_host_cap(None)),
             outcome => outcome,
         }?;
         let time = |plan| Timed {
