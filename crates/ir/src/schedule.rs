@@ -9,6 +9,7 @@ use crate::{Bytes, OpIdx, StorageId};
 
 /// What a schedule must respect.
 #[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
 pub struct Limits {
     /// The most that may be on the device at once.
     pub budget: Bytes,

@@ -7,6 +7,7 @@ use crate::{Bytes, OpIdx, StorageId, json};
 
 /// A block of device memory that one op creates.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
 pub struct Storage {
     /// Its size.
     pub bytes: Bytes,
@@ -47,6 +48,7 @@ pub struct Hold {
 
 /// One unit of compute.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
 pub struct Op {
     /// For people: planners must not depend on it.
     pub name: String,
