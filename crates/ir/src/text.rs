@@ -7,6 +7,7 @@ use crate::{Action, Bytes, Hold, Op, OpIdx, Plan, Storage, StorageId, Trace, Tra
 
 /// Why some text is not a trace.
 #[derive(Debug, PartialEq, thiserror::Error)]
+#[non_exhaustive]
 #[allow(
     missing_docs,
     reason = "the messages say what each variant and field is"
@@ -38,11 +39,7 @@ impl FromStr for Trace {
         let (mut storages, mut ops) = (Vec::new(), Vec::new());
         for (index, words) in text.split([';', '|']).enumerate() {
             let at = OpIdx::new(index);
-            let mut op = Op {
-                name: "op".to_owned(),
-                seconds: 1.0,
-                ..Op::default()
-            };
+            let mut op = Op::new("op", 1.0);
             for word in words.split_whitespace() {
                 parse_word(word, at, &mut op, &mut storages).ok_or_else(|| {
                     let word = word.to_owned();

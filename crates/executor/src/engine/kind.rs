@@ -170,20 +170,14 @@ impl Kind {
         let with_gradients = self.trace_with_gradients(scale);
         let trace = with_gradients.as_ref().unwrap_or(&self.trace);
         let floor = with_gradients.as_ref().and_then(Trace::floor);
-        let limits = Limits {
-            budget: scale
-                .undo(self.target.budget.saturating_sub(self.margin))
-                .max(floor.map_or(self.floor(), |floor| floor.bytes)),
-            host_cap: Some(scale.undo(config.host_cap)),
-            link_bytes_per_second: self.link,
-        };
+        let budget = scale
+            .undo(self.target.budget.saturating_sub(self.margin))
+            .max(floor.map_or(self.floor(), |floor| floor.bytes));
+        let limits = Limits::new(budget, self.link).with_host_cap(Some(scale.undo(config.host_cap)));
         let plan_for = |limits| ebbtide_planner::plan(&*config.planner, trace, &limits);
         let plan = match plan_for(limits) {
             // The pool still keeps the cap, and says so when it turns a storage away.
-            Err(PlanError::HostCapTooSmall { .. }) => plan_for(Limits {
-                host_cap: None,
-                ..limits
-            }),
+            Err(PlanError::HostCapTooSmall { .. }) => plan_for(limits.with_host_cap(None)),
             outcome => outcome,
         }?;
         let time = |plan| Timed {

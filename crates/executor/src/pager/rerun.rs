@@ -126,7 +126,7 @@ impl Pager {
         let results = need.recipe.run_for(&inputs, &need.results);
         let results = results.map_err(|error| match error {
             RecipeError::OutOfMemory(error) | RecipeError::Interrupted(error) => error.into(),
-            RecipeError::Failed(error) => need.op.failed(format!("failed ({error})")),
+            error => need.op.failed(format!("failed ({error})")),
         })?;
         results.iter().flatten().for_each(|&result| {
             keeper.adopt(result);
