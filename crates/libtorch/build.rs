@@ -5,6 +5,7 @@ fn main() {
     #[cfg(feature = "linked")]
     match ebbtide_build::Libtorch::find() {
         Ok(libtorch) => compile_shim(&libtorch),
+        Err(_) if std::env::var_os("DOCS_RS").is_some() => {}
         Err(error) => println!("cargo::error={error}"),
     }
 }

@@ -14,7 +14,8 @@ pub use locate::{Error, Libtorch};
 /// Links this package's binaries, examples and tests so that they find libtorch when they start,
 /// and keep its CUDA half.
 ///
-/// When there is no libtorch, the build fails with the remedy.
+/// When there is no libtorch, the build fails with the remedy, except on docs.rs, which links
+/// nothing.
 pub fn link_libtorch() {
     match Libtorch::find() {
         Ok(Libtorch { lib_dir, .. }) => {
@@ -26,6 +27,7 @@ pub fn link_libtorch() {
             println!("cargo::rustc-link-arg=-Wl,--no-as-needed");
             println!("cargo::rustc-link-arg=-ltorch");
         }
+        Err(_) if std::env::var_os("DOCS_RS").is_some() => {}
         Err(error) => println!("cargo::error={error}"),
     }
 }
