@@ -51,3 +51,7 @@ pub use error::Error;
 pub use manual::closures::{checkpoint, swap};
 pub use manual::swapped_bytes;
 pub use session::{OffloadSession, Step};
+
+#[cfg(all(doctest, feature = "tch"))]
+#[doc = include_str!(concat!("../", env!("CARGO_PKG_README")))]
+struct ReadmeSamples;
