@@ -4,7 +4,7 @@ use anyhow::Result;
 use xshell::cmd;
 
 use crate::workspace::{WITH_TCH, Workspace, announce};
-use crate::{gpu_test, setup, test};
+use crate::{gpu_test, package, setup, test};
 
 pub fn run(workspace: &Workspace) -> Result<()> {
     let sh = &workspace.sh;
@@ -37,5 +37,6 @@ pub fn run(workspace: &Workspace) -> Result<()> {
     }
 
     test::run(workspace)?;
-    gpu_test::on_the_stand_in(workspace, &[])
+    gpu_test::on_the_stand_in(workspace, &[])?;
+    package::run(workspace, package::IN_CI)
 }

@@ -5,6 +5,7 @@ mod ci;
 mod demo;
 mod gpu_bundle;
 mod gpu_test;
+mod package;
 mod plot;
 mod setup;
 mod snapshots;
@@ -27,8 +28,13 @@ enum Job {
     Demo(Forwarded),
     /// Run the Rust tests, doctests, snapshots and Python tests
     Test,
-    /// Run every lint, then the tests
+    /// Run every lint, then the tests, then `package`
     Ci,
+    /// Build the crates and the Python package, and try them as their users would
+    Package {
+        #[arg(value_enum, default_values_t = package::IN_CI.to_vec())]
+        parts: Vec<package::Part>,
+    },
     /// Rewrite the snapshots to match the code
     Snapshots,
     /// Compare many models' and operators' bits with and without a session
@@ -60,6 +66,7 @@ impl Job {
             Self::Demo(Forwarded { args }) => demo::run(workspace, &args),
             Self::Test => test::run(workspace),
             Self::Ci => ci::run(workspace),
+            Self::Package { parts } => package::run(workspace, &parts),
             Self::Snapshots => snapshots::run(workspace),
             Self::Sweep(Forwarded { args }) => sweep::run(workspace, &args),
             Self::Bench(Forwarded { args }) => bench::run(workspace, &args),

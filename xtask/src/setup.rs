@@ -1,11 +1,11 @@
 //! Installs what the jobs need, under target/. Each function is quick when its work is done.
 
 use std::os::unix::fs::symlink;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
-use xshell::cmd;
+use xshell::{Shell, cmd};
 
 use crate::workspace::{Workspace, announce, succeeds};
 
@@ -79,9 +79,12 @@ pub fn libtorch(workspace: &Workspace) -> Result<()> {
     if link.is_symlink() {
         fs::remove_file(&link)?;
     }
-    let find_packages = "import sysconfig; print(sysconfig.get_path('platlib'))";
-    let packages = cmd!(sh, "python -c {find_packages}").read()?;
-    symlink(Path::new(&packages).join("torch"), &link).context("could not link target/libtorch")
+    symlink(site_packages(sh, venv)?.join("torch"), &link).context("could not link target/libtorch")
+}
+
+pub fn site_packages(sh: &Shell, venv: &Path) -> Result<PathBuf> {
+    let find = "import sysconfig; print(sysconfig.get_path('platlib'))";
+    Ok(cmd!(sh, "{venv}/bin/python -c {find}").read()?.into())
 }
 
 /// Builds the Python package and installs it, editable, into the virtual environment.
