@@ -4,7 +4,9 @@ import re
 from pathlib import Path
 
 import torch
-from support import ROOT
+from support import ROOT, batch, session
+
+from ebbtide import Trace
 
 
 def test_the_hooking_engine_accounts_for_every_virtual():
@@ -14,3 +16,19 @@ def test_the_hooking_engine_accounts_for_every_virtual():
     source = (ROOT / "crates/libtorch/shim/saves.cpp").read_text()
     assert "get_default_saved_variable_hooks" in virtuals
     assert [name for name in virtuals if not re.search(rf"\b{name}\b", source)] == []
+
+
+def test_a_custom_op_defined_during_a_step_is_traced_as_one_op(tmp_path):
+    """Newer torches call such an op without the dispatcher, unless told not to."""
+    managed = session()
+    with managed:
+
+        @torch.library.custom_op("ebbtide_tests::late_sine", mutates_args=[])
+        def late_sine(tensor: torch.Tensor) -> torch.Tensor:
+            return tensor.sin()
+
+        (late_sine(batch()) * batch().requires_grad_()).sum().backward()
+    managed.save_trace(tmp_path / "trace.json")
+    names = {op.name for op in Trace.load(tmp_path / "trace.json").ops}
+    assert "ebbtide_tests::late_sine" in names
+    assert "aten::sin" not in names

@@ -15,7 +15,7 @@ import sysconfig
 import tempfile
 from pathlib import Path
 
-from . import _native
+from . import _custom_ops, _native
 
 _OLDEST_TORCH = "2.11.0a0"
 _ERROR_LINES = 20
@@ -63,6 +63,7 @@ def library() -> Path:
                 f"cannot keep ebbtide's compiled shim in {path.parent}: {error}; "
                 "set EBBTIDE_CACHE_DIR to a writable folder"
             ) from error
+    _custom_ops.route_through_the_dispatcher()
     return path
 
 
