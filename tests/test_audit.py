@@ -16,8 +16,6 @@ UNSAFE = {
     "aten::cudnn_batch_norm": ["it got no sample"],
     "aten::empty_like": ["a rerun gives other bytes"],
     "aten::im2col": ["a rerun gives other bytes"],
-    "aten::mse_loss": ["a rerun gives other bytes"],
-    "aten::smooth_l1_loss": ["a rerun gives other bytes"],
 }
 
 

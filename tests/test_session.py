@@ -1,5 +1,6 @@
 """The session's life cycle and its figures."""
 
+import re
 import threading
 import warnings
 
@@ -67,8 +68,9 @@ def test_below_the_floor_there_is_one_warning_or_under_strict_an_error():
     (warning,) = caught
     assert warning.category is OffloadWarning
     assert warning.filename.endswith("support.py")
-    assert "floor of 5 MiB, set by op" in str(warning.message)
-    with pytest.raises(RuntimeError, match="raise the budget to 5 MiB"):
+    # The loss's backward has one temporary fewer in newer torches.
+    assert re.search("floor of [45] MiB, set by op", str(warning.message))
+    with pytest.raises(RuntimeError, match=r"raise the budget to [45] MiB"):
         step(session(1, strict=True), model)
 
 
