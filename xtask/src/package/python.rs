@@ -20,7 +20,17 @@ const MAIN_JOB: &[&str] = &[
 ];
 
 /// What leans hardest on torch's internals, and is quick.
-const WITH_NEWEST_TORCH: &[&str] = &["tests/test_shim.py"];
+const WITH_NEWEST_TORCH: &[&str] = &[
+    "tests/test_audit.py",
+    "tests/manual",
+    "tests/test_autograd.py",
+    "tests/test_functions.py",
+    "tests/test_rerun_checks.py",
+    "tests/test_rerun_writes.py",
+    "tests/test_reruns.py::test_reruns_and_offloads_mix",
+    "tests/test_session.py",
+    "tests/test_shim.py",
+];
 
 pub fn check_wheel(workspace: &Workspace, scratch: &Path) -> Result<()> {
     let sh = &workspace.sh;
