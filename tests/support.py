@@ -16,8 +16,9 @@ ROOT = Path(__file__).parent.parent
 PLAIN = contextlib.nullcontext()
 
 
-def session(budget_mb=8, **settings):
-    return OffloadSession(OffloadConfig(budget_mb, device="cpu", **settings))
+def session(budget_mb=8, model=None, blocks="auto", **settings):
+    config = OffloadConfig(budget_mb, device="cpu", **settings)
+    return OffloadSession(config, model=model, blocks=blocks)
 
 
 def mlp(depth=12, width=128):

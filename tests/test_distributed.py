@@ -65,6 +65,19 @@ def test_reruns_never_read_what_a_collective_has_written(tmp_path):
             assert runs[name]["recomputed_bytes"] > 0, name
 
 
+def test_ranks_rerun_different_blocks_and_no_collective(tmp_path):
+    torchrun(ROOT / "tests" / "programs" / "block_ranks.py", tmp_path)
+    ranks = [json.loads((tmp_path / f"{rank}.json").read_text()) for rank in (0, 1)]
+    for name in ["Replicated", "Sharded", "ShardedAndCompiled"]:
+        first, second = (rank[name] for rank in ranks)
+        assert first["recomputed_bytes"] > second["recomputed_bytes"], name
+        assert first["offloaded_bytes"] == second["offloaded_bytes"] == 0, name
+    for name in ["ShardedWithin", "Reducing", "ReducingFunctionally"]:
+        stats = ranks[0][name]
+        assert stats["offloaded_bytes"] + stats["trial_bytes"] >= 18 * MIB, name
+        assert stats["recomputed_bytes"] < 6 * MIB, name
+
+
 def test_the_example_offloads_on_every_rank():
     output = torchrun(ROOT / "examples" / "ddp.py")
     reports = re.findall(r"rank (\d): .* peak (\d+) MiB .* moved (\d+) MiB", output)

@@ -84,9 +84,16 @@ class Twin:
 
 
 class Twins:
-    def __init__(self, program, planner="recompute", **settings):
-        self.session = session(program.budget_mb, planner=planner, **settings)
-        self.plain, self.managed = Twin(program, PLAIN), Twin(program, self.session)
+    def __init__(self, program, planner="recompute", blocks=None, **settings):
+        self.plain, self.managed = Twin(program, PLAIN), Twin(program, PLAIN)
+        self.settings = settings | {"planner": planner}
+        if blocks:
+            self.settings |= {"model": self.managed.program, "blocks": blocks}
+        self.rebudget(program.budget_mb)
+
+    def rebudget(self, budget_mb):
+        self.managed.program.budget_mb = budget_mb
+        self.session = self.managed.scope = session(budget_mb, **self.settings)
 
     def arm(self, is_armed=True):
         self.plain.program.is_armed = self.managed.program.is_armed = is_armed

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal, NoReturn
 
 from . import _native
-from ._planning import Planner, run_planner
+from ._planning import Planner, RecomputePlanner, run_planner
 
 if TYPE_CHECKING:
     import torch
@@ -133,6 +133,9 @@ def _planner(config: OffloadConfig) -> object:
     value: object = config.planner
     if value is None or isinstance(value, str):
         return value
+    # Rust knows this one's aim, which decides how blocks are rerun.
+    if type(value) is RecomputePlanner:
+        return "recompute"
     if isinstance(value, type) or not isinstance(value, Planner):
         remedy = "a name such as 'overlap', or an instance with build(trace, limits)"
         _refuse("planner", value, remedy)

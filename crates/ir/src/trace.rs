@@ -87,7 +87,6 @@ impl Op {
 
 /// The least memory in which a trace can run, and the op that needs it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct Floor {
     /// What cannot move at that op, plus its operands.
     pub bytes: Bytes,

@@ -9,7 +9,7 @@
 //! use ebbtide_report::Page;
 //!
 //! let trace: Trace = "+s0; s0 +s1; s1 +s2 | s2; s0".parse()?;
-//! let limits = Limits { budget: Bytes::mib(8), host_cap: None, link_bytes_per_second: 1e9 };
+//! let limits = Limits::new(Bytes::mib(8), 1e9);
 //! let plan = plan(&JointPlanner, &trace, &limits)?;
 //!
 //! let html = Page::new("Five ops", &trace, &plan, &limits, &JointPlanner).to_html();

@@ -128,7 +128,7 @@ mod tests {
         #[test]
         fn the_lanes_add_up_to_the_simulation(trace in arb_trace()) {
             let budget = trace.floor().unwrap().bytes;
-            let limits = Limits { budget, host_cap: None, link_bytes_per_second: 1e6 };
+            let limits = Limits::new(budget, 1e6);
             let plan = plan(&JointPlanner, &trace, &limits).unwrap();
             let drawn = Timeline::new(&trace, &plan, &limits);
             let run = simulate(&trace, &plan, &limits);

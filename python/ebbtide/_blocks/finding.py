@@ -54,7 +54,9 @@ def _tidy(path: str, module: nn.Module) -> str:
 
 def _library_layers(module: nn.Module) -> list[nn.Module]:
     # By name, because transformers may not be installed.
-    if any(base.__name__ == "GradientCheckpointingLayer" for base in type(module).__mro__):
+    if any(
+        base.__name__ == "GradientCheckpointingLayer" for base in type(module).__mro__
+    ):
         return [module]
     return [layer for child in module.children() for layer in _library_layers(child)]
 
@@ -99,7 +101,11 @@ def _chosen(
 ) -> list[nn.Module]:
     def matches(entry: nn.Module | type[nn.Module]) -> Iterator[nn.Module]:
         for module in filter(_can_be_called, paths):
-            if isinstance(module, entry) if isinstance(entry, type) else module is entry:
+            if (
+                isinstance(module, entry)
+                if isinstance(entry, type)
+                else module is entry
+            ):
                 yield module
 
     found = [list(matches(entry)) for entry in choice]

@@ -9,7 +9,9 @@ def require_gathered(modules: list[nn.Module]) -> None:
     """Raise unless FSDP's hooks on these modules would do nothing."""
     for module in modules:
         if type(module).__name__ == "FullyShardedDataParallel":
-            raise RuntimeError("it has FSDP1's wrapper; make the wrapped module a block")
+            raise RuntimeError(
+                "it has FSDP1's wrapper; make the wrapped module a block"
+            )
         state_of = getattr(type(module), "_get_fsdp_state", None)
         if state_of and not _is_gathered(state_of(module)):
             raise RuntimeError("FSDP has not gathered its weights for backward")

@@ -173,7 +173,8 @@ impl Kind {
         let budget = scale
             .undo(self.target.budget.saturating_sub(self.margin))
             .max(floor.map_or(self.floor(), |floor| floor.bytes));
-        let limits = Limits::new(budget, self.link).with_host_cap(Some(scale.undo(config.host_cap)));
+        let limits =
+            Limits::new(budget, self.link).with_host_cap(Some(scale.undo(config.host_cap)));
         let plan_for = |limits| ebbtide_planner::plan(&*config.planner, trace, &limits);
         let plan = match plan_for(limits) {
             // The pool still keeps the cap, and says so when it turns a storage away.
