@@ -17,6 +17,7 @@ import streams
 import torch
 from delays import ENGINES, delay_for, delaying
 from programs import (
+    FUSED,
     MODELS,
     RESIDUAL,
     ROWS,
@@ -71,7 +72,7 @@ class Bits(Check):
 
     def test_models(self):
         self.assert_trains(RESIDUAL, self.open(RESIDUAL, planner="greedy"))
-        for name, program in {"residual": RESIDUAL, **MODELS}.items():
+        for name, program in {"residual": RESIDUAL, "blocks": FUSED, **MODELS}.items():
             self.assert_trains_with_each_planner(program, model=name)
 
     def test_streams(self):

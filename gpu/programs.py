@@ -29,6 +29,30 @@ class Block(nn.Sequential):
         return x + super().forward(x)
 
 
+class Wave(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x: Tensor) -> Tensor:
+        sine, cosine = x.sin(), x.cos()
+        ctx.save_for_backward(sine, cosine)
+        return sine + cosine
+
+    @staticmethod
+    def backward(ctx, upstream: Tensor) -> Tensor:
+        sine, cosine = ctx.saved_tensors
+        return (cosine - sine) * upstream
+
+
+class FusedBlock(Block):
+    """Most of what it saves has no recipe but a rerun of the whole block."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return Wave.apply(Wave.apply(Wave.apply(super().forward(x))))
+
+
+def fused(depth: int = 8) -> nn.Module:
+    return nn.Sequential(*(FusedBlock() for _ in range(depth)))
+
+
 def residual(depth: int = 6) -> nn.Module:
     return nn.Sequential(*(Block() for _ in range(depth)))
 
@@ -91,11 +115,14 @@ class Program:
     step: Callable[[nn.Module], None] = backpropagate
     device: str = "cuda:0"
     steps: int = STEPS
+    offers_blocks: bool = False
 
     def train(self, scope=None, after_step=lambda: None) -> list[Tensor]:
         """Give every step's gradients and buffers, and then the next random number."""
         torch.manual_seed(0)
         model = self.model().to(self.device)
+        if self.offers_blocks and isinstance(scope, OffloadSession):
+            scope._watch_blocks(model, "auto")
         seen = []
         for _ in range(self.steps):
             with scope or contextlib.nullcontext():
@@ -134,6 +161,7 @@ class Program:
 
 
 RESIDUAL = Program()
+FUSED = Program(fused, offers_blocks=True)
 MODELS = {
     "convolutional": Program(convolutional),
     "autocast": Program(step=with_autocast),

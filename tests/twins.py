@@ -1,6 +1,7 @@
 """Runs one program twice in step, plainly and with reruns, and compares the bits."""
 
 import ctypes
+import gc
 import tempfile
 from pathlib import Path
 
@@ -92,6 +93,8 @@ class Twins:
         self.rebudget(program.budget_mb)
 
     def rebudget(self, budget_mb):
+        # Tensors that die during a step leave gaps, which count against its budget.
+        gc.collect()
         self.managed.program.budget_mb = budget_mb
         self.session = self.managed.scope = session(budget_mb, **self.settings)
 

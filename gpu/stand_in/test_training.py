@@ -4,7 +4,7 @@ import driver
 import pytest
 import streams
 import torch
-from programs import MODELS, RESIDUAL, Meter, Program, assert_followed_its_plan
+from programs import FUSED, MODELS, RESIDUAL, Meter, Program, assert_followed_its_plan
 
 
 def assert_trains(program, schedule, **options):
@@ -30,6 +30,12 @@ def test_every_planner_under_every_schedule(planner):
 def test_other_models(name):
     for schedule in driver.schedules(seeds=2):
         assert assert_trains(MODELS[name], schedule).recomputed_bytes > 0
+
+
+def test_blocks_are_rerun_on_the_devices_thread():
+    for schedule in driver.schedules(seeds=6):
+        stats = assert_trains(FUSED, schedule, planner="recompute")
+        assert stats.offloaded_bytes == 0
 
 
 @pytest.mark.parametrize("planner", ["overlap", "recompute"])

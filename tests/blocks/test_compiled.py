@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import MIB
+from support import MIB, PLAIN
 from torch import nn
 
 from ebbtide import OffloadWarning
@@ -55,8 +55,9 @@ class Wrapped(Layers):
 @pytest.mark.parametrize("program", [InPlace, Wrapped])
 def test_compiled_layers_are_rerun_with_no_new_compilation(program):
     twins = twins_of(program)
-    twins.plain.program.step(twins.plain.scope)
-    twins.managed.program.step(twins.plain.scope)
+    twins.managed.scope = PLAIN
+    twins.plain.step(), twins.managed.step()
+    twins.rebudget(program.budget_mb)
     with torch.compiler.set_stance("fail_on_recompile"):
         assert_reruns_blocks(twins)
         # Another budget has another plan.

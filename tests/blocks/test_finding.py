@@ -146,7 +146,8 @@ def test_a_library_model_with_lora_and_its_cache():
             return torch.autograd.grad(loss, trained)
 
     expected = gradients(torch.enable_grad())
-    managed = session(30, model=model, planner="recompute")
+    gc.collect()
+    managed = session(45, model=model, planner="recompute")
     for _ in range(4):
         torch.testing.assert_close(
             gradients(managed, use_cache=False), expected, rtol=0, atol=0

@@ -210,11 +210,14 @@ def test_a_retained_graph_needs_no_second_rerun():
         def step(self, scope):
             with scope:
                 loss = self()
-                loss.backward(retain_graph=True)
-                loss.backward()
+                for _ in range(1 + self.is_armed):
+                    loss.backward(retain_graph=self.is_armed)
             return loss
 
-    assert twins_of(Twice).settle().recomputed_bytes >= 18 * MIB
+    twins = twins_of(Twice)
+    once = assert_reruns_blocks(twins)
+    twins.arm()
+    assert twins.step().recomputed_bytes == once.recomputed_bytes
 
 
 def test_pythons_and_numpys_generators_are_set_back_and_left_as_they_were():

@@ -236,3 +236,48 @@ fn a_step_may_be_dropped_as_its_thread_ends() {
     assert!(session.step(|| model.step()).unwrap().equal(&expected));
     assert!(session.stats().offloaded_bytes > 0);
 }
+
+/// No recipe covers `cumsum`, so each of these eight layers saves 3 MiB that only its rerun makes.
+fn loss_through_blocks(model: &Model, counter: Option<&Tensor>) -> Tensor {
+    let layer = |hidden: Tensor, index| {
+        let (weight, counter) = (
+            model.weight.shallow_clone(),
+            counter.map(Tensor::shallow_clone),
+        );
+        let forward = move |[input]: [&Tensor; 1]| {
+            counter
+                .iter()
+                .for_each(|it| drop(it.shallow_clone().g_add_scalar_(1)));
+            let noisy = input.matmul(&weight).dropout(0.1, true);
+            (0..3).fold(noisy, |it, _| it.cumsum(1, Kind::Float).sin())
+        };
+        ebbtide::block(&format!("layer {index}"), [&hidden], forward).unwrap()
+    };
+    (0..8)
+        .fold(model.batch.shallow_clone(), layer)
+        .mean(Kind::Float)
+}
+
+#[test]
+fn a_closure_is_rerun_as_a_block_unless_it_writes_what_it_has_not_made() {
+    let model = Model::new();
+    let counter = Tensor::zeros([1], FLOAT_CPU);
+    for counter in [None, Some(&counter)] {
+        let step = || {
+            tch::manual_seed(1);
+            let gradient = model.gradient_of(loss_through_blocks(&model, counter));
+            (gradient, Tensor::rand([1], FLOAT_CPU))
+        };
+        let expected = step();
+        let config = config().max_resident_activation_mb(25.0);
+        let session = OffloadSession::new(config.planner_name("recompute")).unwrap();
+        for _ in 0..4 {
+            assert_eq!(session.step(step).unwrap(), expected);
+        }
+        let stats = session.stats();
+        assert!(stats.replayed && stats.peak_resident_bytes <= 25 << 20);
+        assert!(stats.offloaded_bytes + stats.recomputed_bytes >= 16 << 20);
+        assert_eq!(stats.offloaded_bytes > 0, counter.is_some(), "{stats:?}");
+    }
+    assert_eq!(counter.double_value(&[0]), 5.0 * 8.0);
+}

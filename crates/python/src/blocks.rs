@@ -68,9 +68,13 @@ impl BlockBody for Call {
                 if error.is_instance_of::<PyException>(py) {
                     return RecipeError::Failed(cause);
                 }
-                // No exception gets out of a rerun, so Ctrl-C is made to strike again after it.
-                // SAFETY: it may be called at any time.
-                unsafe { pyo3::ffi::PyErr_SetInterrupt() };
+                // No exception gets out of a rerun. The step's end raises this one, or else
+                // Ctrl-C is made to strike again.
+                let is_kept = self.0.call_method1(py, "keep_interruption", (error,));
+                if !is_kept.and_then(|it| it.is_truthy(py)).unwrap_or(false) {
+                    // SAFETY: it may be called at any time.
+                    unsafe { pyo3::ffi::PyErr_SetInterrupt() };
+                }
                 RecipeError::Interrupted(cause)
             })
         })

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -16,11 +17,22 @@ from .state import ModuleState, RandomState
 _log = logging.getLogger("ebbtide")
 
 
+@dataclass
+class StepState:
+    """What calls share with the step that they are made in."""
+
+    is_open: bool = True
+    # Ctrl-C, or the like, that struck in a rerun.
+    interruption: BaseException | None = None
+
+
 class Call:
     """It outlives the forward pass only if the plan reruns it, and holds no input."""
 
-    def __init__(self, path: str, block: nn.Module, target: Callable[..., Any]) -> None:
-        self._path, self._target = path, target
+    def __init__(
+        self, step: StepState, path: str, block: nn.Module, target: Callable[..., Any]
+    ) -> None:
+        self._step, self._path, self._target = step, path, target
         self._modules = list(block.modules())
 
     def offer(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[[], Any]:
@@ -61,7 +73,14 @@ class Call:
         """Empty tensors, for Rust to fill with copies of the inputs and the buffers."""
         return [likeness.blank() for likeness in self._likenesses]
 
+    def keep_interruption(self, error: BaseException) -> bool:
+        if self._step.is_open:
+            self._step.interruption = error
+        return self._step.is_open
+
     def run_again(self, copies: list[torch.Tensor]) -> None:
+        if self._step.interruption:
+            raise self._step.interruption
         try:
             sharding.require_gathered(self._modules)
             for likeness, copy in zip(self._likenesses, copies, strict=True):

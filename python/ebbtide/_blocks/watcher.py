@@ -8,7 +8,7 @@ from torch import nn
 
 from . import finding
 from .arguments import UnrepeatableError
-from .call import Call
+from .call import Call, StepState
 
 # `nn.Module.__call__` goes here if it is set, as by `module.compile()`. So a wrapper in
 # this place is outside both the hooks and the compiler.
@@ -25,10 +25,12 @@ class Watcher:
         self._paths = finding.find(model, self._choice)
         self._has_advised = False
         self._has_stepped = False
+        self.step = StepState(is_open=False)
         self.has_seen_a_call = False
         self.obstacle: str | None = None
 
     def wrap(self) -> None:
+        self.step = StepState()
         # Layers are often compiled or sharded after the session has been made.
         if not self._has_stepped:
             self._paths = finding.find(self._model, self._choice)
@@ -37,12 +39,17 @@ class Watcher:
                 vars(block)[_ENTRY] = _Wrapper(self, block, path)
 
     def unwrap(self) -> None:
+        """It raises what interrupted a rerun, which backward could not."""
+        self.step.is_open = False
+        interruption, self.step.interruption = self.step.interruption, None
         for block in self._paths:
             wrapper = vars(block).get(_ENTRY)
             if isinstance(wrapper, _Wrapper):
                 del vars(block)[_ENTRY]
                 if wrapper.compiled is not None:
                     vars(block)[_ENTRY] = wrapper.compiled
+        if interruption:
+            raise interruption
 
     def advice(self) -> str | None:
         """After a step, and once: why blocks are of no use, if they are not."""
@@ -80,7 +87,8 @@ class _Wrapper:
         self, target: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Callable[[], Any] | None:
         try:
-            return Call(self._path, self._block, target).offer(args, kwargs)
+            call = Call(self._watcher.step, self._path, self._block, target)
+            return call.offer(args, kwargs)
         except UnrepeatableError as error:
             is_cache = "cache" in error.kind.lower()
             remedy = "pass use_cache=False" if is_cache else "give it plain tensors"
