@@ -1,4 +1,4 @@
-"""Fine-tune distilgpt2 on a text file, within a memory budget for activations.
+"""Fine-tune distilgpt2 on a text file, within a memory budget.
 
     python examples/finetune_distilgpt2.py book.txt --budget-mb 512 --save tuned
 
@@ -30,7 +30,9 @@ def parse_arguments(
     add = parser.add_argument
     add("text", type=Path, help="the text file to learn from")
     add("--encoding", default="utf-8-sig", help="the file's encoding")
-    add("--budget-mb", type=float, default=512, help="memory for a step, in MiB")
+    limit = parser.add_mutually_exclusive_group().add_argument
+    limit("--budget-mb", type=float, default=512, help="memory for a step, in MiB")
+    limit("--max-memory", metavar="SIZE", help="or for the process: 3GiB, or 90%%")
     add("--steps", type=int, default=20, help="optimizer steps")
     add("--batch-size", type=int, default=2, help="sequences in a step")
     add("--length", type=int, default=256, help="most tokens in a sequence")
@@ -63,9 +65,12 @@ def read_text(path: Path, encoding: str) -> str:
 
 def prepare(args: argparse.Namespace) -> OffloadConfig:
     """Learn of a bad setting or folder now, not after training."""
+    budget_mb = args.budget_mb if args.max_memory is None else None
     try:
         config = OffloadConfig(
-            max_resident_activation_mb=args.budget_mb, device=args.device
+            max_resident_activation_mb=budget_mb,
+            max_memory=args.max_memory,
+            device=args.device,
         )
         if args.save:
             args.save.mkdir(parents=True, exist_ok=True)

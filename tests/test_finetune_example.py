@@ -55,6 +55,7 @@ def test_a_budget_moves_bytes_and_leaves_the_losses_alone(tmp_path):
         (TEXT.encode(), ["--encoding=klingon"], "unknown encoding: klingon"),
         (TEXT.encode("utf-16"), ["--encoding=utf-16", "--length=1024"], "tokens"),
         (TEXT.encode(), ["--budget-mb=-1"], "-1"),
+        (TEXT.encode(), ["--max-memory=2,5GB"], "a comma can mark"),
     ],
     ids=[
         "missing",
@@ -66,6 +67,7 @@ def test_a_budget_moves_bytes_and_leaves_the_losses_alone(tmp_path):
         "unknown encoding",
         "decoded but short",
         "negative budget",
+        "unreadable size",
     ],
 )
 def test_bad_input_gets_the_remedy(tmp_path, monkeypatch, content, options, message):

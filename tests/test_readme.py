@@ -60,9 +60,8 @@ def run(command, folder):
 
 
 def trains_within_its_budget(output):
-    peaks = re.findall(r"(\d+) MiB, not (\d+)", output)
-    assert len(peaks) == 3
-    assert all(int(peak) <= 96 < int(plain) for peak, plain in peaks)
+    assert "The last step kept its budget" in output
+    assert int(re.search(r"(\d+)% of 1\.\d+ GiB unmanaged", output)[1]) < 90
 
 
 def swaps_and_shares_a_rerun(output):

@@ -6,7 +6,7 @@ import contextlib
 import copy
 import functools
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from ._config import OffloadConfig
@@ -68,13 +68,20 @@ def _is_trainer_of(module_name: str, trainer: object) -> bool:
     return module is not None and isinstance(trainer, module.Trainer)
 
 
+def _read_blocks(blocks: Blocks) -> Blocks:
+    """Refuses a bad value now, though the model may not exist until training starts."""
+    from ._blocks.finding import read_choice
+
+    choice = read_choice(blocks)
+    return "auto" if choice is None else choice
+
+
 class _TrainerSession(OffloadSession):
     """A session that follows a trainer's model, and lets go of the trainer on close."""
 
     def __init__(self, config: OffloadConfig | None, blocks: Blocks | None) -> None:
         super().__init__(config)
-        # They are read again for each new model.
-        self._trainer_blocks = list(blocks) if isinstance(blocks, Iterator) else blocks
+        self._trainer_blocks = None if blocks is None else _read_blocks(blocks)
         self._trainer_model: nn.Module | None = None
         self._replacements = contextlib.ExitStack()
         self._detached = False

@@ -231,3 +231,11 @@ def test_blocks_are_rerun_when_asked(make, blocks):
     session = attach(rig.trainer, rerun_config(), blocks=blocks)
     assert_same(rig.fit(batch_size=8), plain.fit(batch_size=8))
     assert (session.stats().recomputed_bytes > 0) == (blocks is not None)
+
+
+@pytest.mark.parametrize("blocks", [True, "FusedLayer", ["FusedLayer"]])
+def test_bad_blocks_are_refused_before_there_is_a_model(make, blocks):
+    trainer = make().trainer
+    with pytest.raises((TypeError, ValueError), match="give 'auto', or a list"):
+        attach(trainer, config(), blocks=blocks)
+    attach(trainer, config(), blocks="auto").close()

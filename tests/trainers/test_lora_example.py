@@ -34,7 +34,7 @@ def finetune(example, tmp_path, monkeypatch, capsys):
 
 def test_batches_of_changing_length_keep_their_losses(finetune, example, tmp_path):
     windows = TEXT.replace("\n\n", "\r\n \r\n\r\n").encode("utf-8-sig")
-    expected, _, unmoved, _ = finetune(TEXT.encode(), "--budget-mb=8192")
+    expected, _, unmoved, _ = finetune(TEXT.encode(), "--max-memory=1TB")
     losses, peaks, moved, plain_peaks = finetune(
         windows, "--budget-mb=64", f"--save={tmp_path / 'adapter'}"
     )
