@@ -104,7 +104,8 @@ def test_no_sample_is_passed_over(page):
     assert "```" not in FENCED.sub("", (ROOT / page).read_text(encoding="utf-8"))
     if "rust" in languages:
         included = re.compile(rf"doc = include_str!\(.*{Path(page).stem}")
-        sources = (source.read_text() for source in ROOT.glob("crates/**/*.rs"))
+        roots = [*ROOT.glob("crates/*/src/lib.rs"), *ROOT.glob("examples/*/src/lib.rs")]
+        sources = (root.read_text() for root in roots)
         assert any(map(included.search, sources)), "no crate makes doctests of the page"
 
 

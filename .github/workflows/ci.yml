@@ -32,4 +32,5 @@ jobs:
           rustup default "$version"
       - run: .ci/run
         env:
+          CHROMIUM: google-chrome
           PIP_NO_CACHE_DIR: "1"
