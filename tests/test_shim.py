@@ -4,7 +4,8 @@ import re
 from pathlib import Path
 
 import torch
-from support import ROOT, batch, session
+from support import MIB, ROOT, batch, compare, mlp, session
+from torch.utils.checkpoint import checkpoint
 
 from ebbtide import Trace
 
@@ -32,3 +33,32 @@ def test_a_custom_op_defined_during_a_step_is_traced_as_one_op(tmp_path):
     names = {op.name for op in Trace.load(tmp_path / "trace.json").ops}
     assert "ebbtide_tests::late_sine" in names
     assert "aten::sin" not in names
+
+
+def test_the_inputs_of_torchs_checkpoint_move():
+    """Newer torches save them outside any Function."""
+    model = mlp(16)
+
+    def program():
+        hidden = batch().requires_grad_()
+        first = hidden
+        for block in model:
+            hidden = checkpoint(block, hidden, use_reentrant=False)
+        hidden.sum().backward()
+        return [first.grad]
+
+    stats = compare(program, model)
+    assert stats.peak_resident_bytes <= 8 * MIB < stats.unmanaged_peak_bytes
+
+
+def test_a_checkpoints_rerun_sees_the_attributes_of_its_input():
+    model = mlp()
+
+    def program():
+        hidden = model(batch())
+        hidden.scale = 3
+        checkpoint(
+            lambda x: (x * x.scale).sin().sum(), hidden, use_reentrant=False
+        ).backward()
+
+    compare(program, model)

@@ -15,7 +15,7 @@ import sysconfig
 import tempfile
 from pathlib import Path
 
-from . import _custom_ops, _native
+from . import _native
 
 _OLDEST_TORCH = "2.11.0a0"
 _ERROR_LINES = 20
@@ -26,7 +26,7 @@ _log = logging.getLogger("ebbtide")
 
 @functools.cache
 def library() -> Path:
-    """The compiled shim. Torch is imported first, because the shim links to it."""
+    """The compiled shim. It links to torch, which is imported and made ready for it."""
     import torch
 
     # Torch's version string compares as a version.
@@ -63,7 +63,9 @@ def library() -> Path:
                 f"cannot keep ebbtide's compiled shim in {path.parent}: {error}; "
                 "set EBBTIDE_CACHE_DIR to a writable folder"
             ) from error
-    _custom_ops.route_through_the_dispatcher()
+    from . import _newer_torch
+
+    _newer_torch.adapt()
     return path
 
 
