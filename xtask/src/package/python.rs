@@ -9,6 +9,7 @@ use xshell::{Cmd, Shell, cmd};
 
 use super::publish_repository;
 use crate::setup::{self, site_packages};
+use crate::sweep;
 use crate::workspace::{Workspace, announce};
 
 const NEWEST_TORCH: &str = "2.16.0";
@@ -22,6 +23,7 @@ const MAIN_JOB: &[&str] = &[
 /// What leans hardest on torch's internals, and is quick.
 const WITH_NEWEST_TORCH: &[&str] = &[
     "tests/test_audit.py",
+    "tests/test_cases.py::test_every_case_passes[joint-2]",
     "tests/manual",
     "tests/test_autograd.py",
     "tests/test_functions.py",
@@ -89,8 +91,8 @@ fn only_output(sh: &Shell, maturin: Cmd, scratch: &Path) -> Result<PathBuf> {
 fn pinned_packages(workspace: &Workspace, scratch: &Path) -> Result<PathBuf> {
     let Workspace { sh, venv, .. } = workspace;
     setup::libtorch(workspace)?;
-    let for_tests = ["maturin", "pytest", "pytest-xdist", "psutil", "expecttest"];
-    setup::python_packages(workspace, &for_tests)?;
+    setup::python_packages(workspace, &["maturin", "pytest", "pytest-xdist", "psutil"])?;
+    setup::python_packages(workspace, sweep::PACKAGES)?;
 
     let links = sh.create_dir(scratch.join("pinned"))?;
     for entry in site_packages(sh, venv)?.read_dir()? {
