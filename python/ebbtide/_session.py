@@ -6,12 +6,19 @@ import functools
 import os
 import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Literal, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Literal, ParamSpec, TypeVar
 
 from . import _native, _shim
 from ._config import OffloadConfig, to_native
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from ._blocks import Watcher
+
+    Blocks = Literal["auto"] | Iterable[nn.Module | type[nn.Module]]
 
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
@@ -25,7 +32,7 @@ _entered = _Entered()
 
 
 class OffloadWarning(RuntimeWarning):
-    """A step could not keep its budget. Its results are still right."""
+    """A step could not keep its budget, or blocks are of no use. Results are right."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +40,9 @@ class Stats:
     """Figures for the last step.
 
     Attributes:
+        budget_bytes: The budget that the step ran under. If it followed from
+            ``max_memory`` or was automatic, new gradients count against it, and are
+            part of the peaks and the floor.
         offloaded_bytes: Copied to pinned memory or to disk.
         recomputed_bytes: Dropped and computed again.
         trial_bytes: Copied only to try a recipe, and counted nowhere else.
@@ -51,6 +61,7 @@ class Stats:
             ``small``, ``skipped``, ``tagged``, ``not_dense`` and ``tier_refused``.
     """
 
+    budget_bytes: int
     offloaded_bytes: int
     recomputed_bytes: int
     trial_bytes: int
@@ -68,21 +79,40 @@ class Stats:
 class OffloadSession(_native.Scope):
     """Holds each step that is wrapped in ``with session:`` to a memory budget.
 
-    The first step is traced, and later ones replay a plan made from that trace.
+    The first step is traced, and later ones replay a plan made from that trace. A
+    session that is made while ``EBBTIDE_DISABLE`` is ``1`` only runs its steps.
+
+    Args:
+        config: With none, the budget is the memory that is free, less a reserve.
+        model: Lets a plan rerun whole calls of this model's blocks, which is the only
+            way to recompute what compiled layers and custom Functions save. A rerun
+            repeats the block's Python, hooks included.
+        blocks: ``"auto"`` for the model's repeated layers, or modules or classes.
     """
 
-    # The inherited `__exit__` uses this and `_warn`.
+    # The inherited `__exit__` uses this, `_left` and `_warn`.
     _entered = _entered
 
-    def __init__(self, config: OffloadConfig | None = None) -> None:
+    def __init__(
+        self,
+        config: OffloadConfig | None = None,
+        *,
+        model: nn.Module | None = None,
+        blocks: Blocks = "auto",
+    ) -> None:
         config = OffloadConfig() if config is None else config
         if not isinstance(config, OffloadConfig):
             raise TypeError(
                 f"config is {config!r}; give an OffloadConfig, "
-                "such as OffloadConfig(max_resident_activation_mb=4096)"
+                "such as OffloadConfig(max_memory='22GiB')"
             )
         self._config = config
-        self._native = _native.Session(to_native(config), _shim.library())
+        self._native = _native.Session(to_native(config), _shim.library)
+        self._watcher: Watcher | None = None
+        if model is not None:
+            self._watch_blocks(model, blocks)
+        elif blocks != "auto":
+            raise ValueError("blocks were given with no model; give model= too")
 
     @staticmethod
     def get_active() -> OffloadSession | None:
@@ -106,22 +136,45 @@ class OffloadSession(_native.Scope):
         """Write the current plan's trace, compressed if the name ends in ``.gz``."""
         self._native.save_trace(os.path.expanduser(path))
 
+    def report(self, path: str | os.PathLike[str] | None = None) -> str:
+        """A few lines on the last step. With a path, also write an HTML page there."""
+        if path is not None:
+            self._native.save_report(os.path.expanduser(path))
+        return self._native.report()
+
     def close(self) -> None:
         """Return the session's memory and files, once no live graph needs them."""
         self._native.close()
+        self._left(has_succeeded=False)
+        self._watcher = None
 
     def __enter__(self) -> OffloadSession:
         outer = _entered.session
         try:
             self._native.enter()
             _entered.session = self
+            if self._watcher:
+                self._watcher.wrap()
         except BaseException:
             # Ctrl-C can strike once the step has begun, and then `__exit__` never runs.
             if outer is None:
                 _entered.session = None
                 self._native.abandon()
+                self._left(has_succeeded=False)
             raise
         return self
+
+    def _watch_blocks(self, model: nn.Module, blocks: Blocks) -> None:
+        from ._blocks import Watcher
+
+        watcher = Watcher(model, blocks)
+        self._watcher = None if self._native.is_disabled() else watcher
+
+    def _left(self, has_succeeded: bool) -> None:
+        if self._watcher:
+            self._watcher.unwrap()
+            if has_succeeded and (advice := self._watcher.advice()):
+                warnings.warn(advice, OffloadWarning, stacklevel=2)
 
     def _warn(self, message: str) -> None:
         warnings.warn(message, OffloadWarning, stacklevel=2)

@@ -12,9 +12,16 @@ pub fn run(workspace: &Workspace) -> Result<()> {
     setup::libtorch(workspace)?;
     setup::python_packages(
         workspace,
-        &["pytest", "pytest-xdist", "psutil", "matplotlib"],
+        &[
+            "pytest",
+            "pytest-xdist",
+            "psutil",
+            "matplotlib",
+            "playwright",
+        ],
     )?;
     setup::python_packages(workspace, sweep::PACKAGES)?;
+    setup::python_packages(workspace, &["accelerate", "lightning", "pytorch-lightning"])?;
     setup::cargo_tool(workspace, "nextest", NEXTEST_VERSION)?;
     // A snapshot that differs is a failure, whatever the caller's environment says.
     let _strict = [

@@ -28,19 +28,27 @@
 //! ```
 
 mod active;
+#[doc(hidden)]
+pub mod blocks;
 mod capture;
 mod config;
+mod disable;
 mod error;
+mod gauge;
 #[doc(hidden)]
 pub mod manual;
+mod memory_limit;
 mod ranks;
+mod report;
 mod runtime;
 mod session;
 
 pub use active::skip_offload;
+#[cfg(feature = "tch")]
+pub use blocks::closure::{BlockOutputs, block};
 pub use config::OffloadConfig;
 pub use ebbtide_executor::{
-    Departure, ExecutorError, Mode, Stats, UnmovableBytes, Verify, Warning,
+    Departure, ExecutorError, FloorOp, Mode, Stats, UnmovableBytes, Verify, Warning,
 };
 pub use ebbtide_ir as ir;
 pub use ebbtide_libtorch::DeviceId;

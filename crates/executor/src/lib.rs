@@ -50,7 +50,12 @@ mod recipes;
 mod replay;
 mod warmup;
 
-pub use engine::{Engine, EngineConfig, Mode, Stats, Step, UnmovableBytes, Warning, Watch};
+pub use {ebbtide_ir as ir, ebbtide_planner as planner, ebbtide_residency as residency};
+
+pub use engine::{
+    Ceiling, CurrentPlan, Engine, EngineConfig, FloorOp, Mode, Stats, Step, UnmovableBytes,
+    Warning, Watch,
+};
 pub use error::{Departure, ExecutorError};
 pub use pager::{Measurements, Pager};
 pub use recipes::Verify;

@@ -6,6 +6,7 @@ use crate::{Bytes, StorageId};
 
 /// The landmarks of a traced step.
 #[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
 pub struct Guide {
     /// One per op of the trace.
     pub ops: Vec<OpGuide>,
@@ -22,6 +23,8 @@ pub struct OpGuide {
     pub name: String,
     /// The storage of each output: `None` for one that the trace does not hold.
     pub outputs: SmallVec<[Option<StorageId>; 2]>,
+    /// The same for the inputs of a block, and empty for any other op.
+    pub block_inputs: Vec<Option<StorageId>>,
 }
 
 /// A save or a use, and where among the ops it happened.

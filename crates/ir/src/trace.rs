@@ -7,6 +7,7 @@ use crate::{Bytes, OpIdx, StorageId, json};
 
 /// A block of device memory that one op creates.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
 pub struct Storage {
     /// Its size.
     pub bytes: Bytes,
@@ -47,6 +48,7 @@ pub struct Hold {
 
 /// One unit of compute.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
 pub struct Op {
     /// For people: planners must not depend on it.
     pub name: String,
@@ -68,6 +70,15 @@ pub struct Op {
 }
 
 impl Op {
+    /// An op that reads and creates nothing yet.
+    pub fn new(name: impl Into<String>, seconds: f64) -> Self {
+        Self {
+            name: name.into(),
+            seconds,
+            ..Self::default()
+        }
+    }
+
     /// What running it again adds to the step.
     pub fn rerun_seconds(&self) -> f64 {
         self.seconds + self.rerun_overhead_seconds
@@ -85,6 +96,7 @@ pub struct Floor {
 
 /// Why some ops and storages are not a trace.
 #[derive(Debug, PartialEq, thiserror::Error)]
+#[non_exhaustive]
 #[allow(
     missing_docs,
     reason = "the messages say what each variant and field is"

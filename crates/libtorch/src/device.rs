@@ -47,7 +47,7 @@ pub struct TorchDevice {
     id: DeviceId,
     memory: Memory,
     min_bytes: Bytes,
-    reruns: TorchReruns,
+    pub(crate) reruns: TorchReruns,
     is_watching_ops: AtomicBool,
     moves_any_block: bool,
 }
@@ -105,6 +105,14 @@ impl TorchDevice {
     /// Which device this is.
     pub fn id(&self) -> DeviceId {
         self.id
+    }
+
+    /// On a GPU, what torch has allocated, and what it has cached beyond that.
+    pub fn allocated_and_cached(&self) -> Result<(Bytes, Bytes), ShimError> {
+        let mut now = abi::DeviceUsage::default();
+        (self.shim.0.device_usage)(self.id.index(), &mut now).check()?;
+        let cached = now.reserved.saturating_sub(now.allocated);
+        Ok((Bytes(now.allocated), Bytes(cached)))
     }
 
     pub(crate) fn begin_step(&self, sink: &Arc<dyn EventSink>, watch_ops: bool) {
@@ -176,11 +184,7 @@ impl TorchDevice {
         let _ = (self.shim.0.device_usage)(self.id.index(), &mut now);
         let last = std::mem::replace(&mut *last_reading.lock(), now);
         let peak = cuda_peak_between(last, now, self.is_watching_ops.load(Relaxed));
-        Usage {
-            allocated: Bytes(now.allocated),
-            peak: Bytes(peak),
-            ..Usage::default()
-        }
+        Usage::new(Bytes(now.allocated), Bytes(peak))
     }
 }
 
@@ -246,12 +250,11 @@ impl Device for TorchDevice {
         match &self.memory {
             Memory::Ram(arena, overhead) => {
                 let usage = arena.usage();
-                Usage {
-                    allocated: Bytes(usage.allocated as u64),
-                    peak: Bytes(usage.peak as u64),
-                    fragmentation: Bytes(usage.fragmentation as u64),
-                    overhead: Bytes(overhead.lock().bytes() as u64),
-                }
+                let bytes = |count: usize| Bytes(count as u64);
+                let mut reading = Usage::new(bytes(usage.allocated), bytes(usage.peak));
+                reading.fragmentation = bytes(usage.fragmentation);
+                reading.overhead = bytes(overhead.lock().bytes());
+                reading
             }
             Memory::Cuda { last_reading } => self.cuda_usage(last_reading),
         }
@@ -286,6 +289,7 @@ mod tests {
             allocated,
             highest,
             ever_allocated,
+            reserved: 0,
         };
         let last = reading(10, 50, 100);
         assert_eq!(cuda_peak_between(last, reading(12, 60, 200), true), 60);

@@ -21,13 +21,14 @@ impl Planner for RecomputePlanner {
         let bound = bound_without_copies(&recipes, limits);
         schedule(&mut Search::new(&recipes, limits.budget), limits, bound)
     }
+
+    fn avoids_copies(&self) -> bool {
+        true
+    }
 }
 
 pub(crate) fn bound_without_copies(recipes: &Recipes, limits: &Limits) -> f64 {
-    let no_host = Limits {
-        host_cap: Some(Bytes::ZERO),
-        ..*limits
-    };
+    let no_host = limits.with_host_cap(Some(Bytes::ZERO));
     bound_from(recipes.trace, &recipes.plain, &no_host, 1)
 }
 

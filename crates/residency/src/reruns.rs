@@ -1,6 +1,6 @@
 //! The framework's side of running ops again. It captures and calls, and decides nothing.
 
-use ebbtide_ir::{StorageKey, StorageRef};
+use ebbtide_ir::{Bytes, StorageKey, StorageRef};
 
 use crate::DeviceError;
 
@@ -9,11 +9,14 @@ use crate::DeviceError;
 /// Calls may send [`Allocating`](ebbtide_ir::Event::Allocating) and no other event. Only
 /// [`Self::capture`], [`Self::unpin`] and [`Self::unreserve`] may wait for a lock that the program can hold.
 pub trait Reruns: Send + Sync {
-    /// Captures the op whose [`Repeatable`](ebbtide_ir::Event::Repeatable) event this thread is
-    /// sending: all its arguments but the bytes of its inputs, and the random state.
+    /// Captures the op or block whose [`Repeatable`](ebbtide_ir::Event::Repeatable) or
+    /// [`BlockBegin`](ebbtide_ir::Event::BlockBegin) event this thread is sending: all its
+    /// arguments but the bytes of its inputs, and the random state.
     fn capture(&self) -> Option<Box<dyn Recipe>>;
 
     /// Keeps a live storage alive. Like a save, a pin does not stop it from moving.
+    ///
+    /// The storage is saved, pinned already, or an input of the op that is being captured.
     fn pin(&self, storage: StorageRef);
 
     /// Undoes one pin, which may free the storage.
@@ -26,7 +29,13 @@ pub trait Reruns: Send + Sync {
     fn unreserve(&self, storage: StorageKey);
 
     /// Copies a resident storage that is pinned into a new one, which comes pinned.
-    fn duplicate(&self, storage: StorageRef) -> Result<StorageRef, DeviceError>;
+    ///
+    /// Only a framework that writes in place needs it. Without the copy, a rerun that needed the
+    /// old bytes is an error.
+    fn duplicate(&self, _storage: StorageRef) -> Result<StorageRef, DeviceError> {
+        let remedy = "a framework that writes in place must implement `Reruns::duplicate`";
+        Err(DeviceError(remedy.into()))
+    }
 
     /// Moves a recipe's result into a freed storage of its size, and leaves `from` with no memory.
     fn transplant(&self, from: StorageKey, to: StorageKey);
@@ -47,6 +56,11 @@ pub trait Reruns: Send + Sync {
     /// While this is on, every write must send [`Overwriting`](ebbtide_ir::Event::Overwriting),
     /// on any thread and between steps too.
     fn watch_writes(&self, _on: bool) {}
+
+    /// Calls `wait`, which waits for another thread's rerun, without any lock that a recipe needs.
+    fn stand_aside(&self, wait: &mut dyn FnMut()) {
+        wait();
+    }
 }
 
 /// One captured call of an op.
@@ -56,14 +70,28 @@ pub trait Recipe: Send + Sync {
     /// It gives one entry per result, as `OpEnd` did, each with a pin of its own. An op that
     /// updates an input writes the storage that it is given for it.
     fn run(&self, inputs: &[StorageRef]) -> Result<Vec<Option<StorageRef>>, RecipeError>;
+
+    /// The same, when only the results that have a size here are wanted. A block's recipe gives one
+    /// for each position among its saves, and can let go of the others as it runs.
+    fn run_for(
+        &self,
+        inputs: &[StorageRef],
+        _wanted: &[Option<Bytes>],
+    ) -> Result<Vec<Option<StorageRef>>, RecipeError> {
+        self.run(inputs)
+    }
 }
 
 /// Why a recipe gave no results.
 #[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
 pub enum RecipeError {
     /// The device is full, which says nothing against the recipe.
     #[error(transparent)]
     OutOfMemory(DeviceError),
+    /// The user stopped it, which says nothing against it either.
+    #[error(transparent)]
+    Interrupted(DeviceError),
     /// The op failed although it once worked, so no plan will rerun it again.
     #[error(transparent)]
     Failed(#[from] DeviceError),
@@ -73,6 +101,16 @@ pub enum RecipeError {
 pub trait Checksum: Send {
     /// Sums a pinned storage of the same size in the same way. It does not wait for the device.
     fn compare(self: Box<Self>, storage: StorageRef) -> Result<Comparison, DeviceError>;
+}
+
+/// A closure that says at once whether a storage has the bytes that were summed.
+impl<F: FnOnce(StorageRef) -> bool + Send> Checksum for F {
+    fn compare(self: Box<Self>, storage: StorageRef) -> Result<Comparison, DeviceError> {
+        Ok(match self(storage) {
+            true => Comparison::Same,
+            false => Comparison::Different,
+        })
+    }
 }
 
 /// Whether two storages had the same checksum.

@@ -2,13 +2,15 @@
 
 use std::sync::Arc;
 
-use ebbtide_ir::Bytes;
+use ebbtide_ir::{Bytes, Floor, Trace};
 use ebbtide_planner::PlanError;
 
+use super::ceiling::Target;
 use super::follower::Fit;
 use super::kind::Kind;
 use super::scale::Scale;
-use super::{Engine, Running, Warning, Watch};
+use super::views::{self, Views};
+use super::{Engine, Running, Terms, Warning, Watch, floor};
 use crate::{ExecutorError, Measurements, WarmupExecutor};
 
 impl Engine {
@@ -18,6 +20,10 @@ impl Engine {
         running: &Running,
         measured: &mut Measurements,
     ) -> Result<bool, ExecutorError> {
+        let terms = running.terms;
+        if terms.ceiling.is_some() && running.watch == Watch::Ops {
+            (self.state.lock().damper).note_gradients(terms.budget, measured.gradients);
+        }
         let followed = running
             .follower
             .as_ref()
@@ -28,12 +34,12 @@ impl Engine {
                 return self.conclude_replay(running, fit, measured).map(|()| true);
             }
             (Some(Err(departure)), _) if self.config.strict => return Err(departure.into()),
-            (_, Some(recorder)) => self.learn(recorder, measured)?,
+            (_, Some(recorder)) => self.learn(recorder, terms, measured)?,
             (_, None) => {
                 self.state.lock().repertoire.note_stranger();
                 // Its floor is unknown until its kind has been recorded.
                 self.review_faults(measured)?;
-                let (budget, peak) = (self.config.budget, measured.peak);
+                let (budget, peak) = (terms.budget, measured.peak);
                 if peak > budget && measured.fault.is_none() && running.watch == Watch::Ops {
                     self.state.lock().warn(Warning::Overshoot { budget, peak });
                 }
@@ -42,17 +48,31 @@ impl Engine {
         Ok(false)
     }
 
+    /// Replaces the plans that were made for another target.
+    pub(super) fn plan_for(&self, target: Target) -> Result<(), PlanError> {
+        let outdated = self.state.lock().repertoire.outdated_by(target);
+        for old in outdated {
+            let new = self.fit(old.kind.aiming_at(target).succeeding(&old.plan), old.scale)?;
+            let mut state = self.state.lock();
+            state.stats.replans += u64::from(new.plan.schedule() != old.plan.schedule());
+            state.repertoire.replace(&old.kind, new);
+        }
+        Ok(())
+    }
+
     fn learn(
         &self,
         recorder: &WarmupExecutor,
+        terms: Terms,
         measured: &mut Measurements,
     ) -> Result<(), ExecutorError> {
-        let kind = self.recorded_kind(recorder, measured);
-        self.state.lock().stats.floor_bytes = kind.floor().0;
-        measured.unmovable.held = kind.held.0;
-        self.review(&kind, kind.floor(), measured)?;
+        let kind = self.recorded_kind(recorder, terms, measured);
         let fit = self.fit(kind, Scale::default())?;
-        let (fits, host_bytes) = (fit.fits(&self.config), fit.plan.host_bytes());
+        let floor = fit.kind.floor_at(Scale::default(), true);
+        self.state.lock().stats.floor_bytes = floor.map_or(0, |floor| floor.bytes.0);
+        measured.unmovable.held = fit.kind.held.0;
+        self.review(&fit.kind, (floor, &fit.kind.trace), terms, measured)?;
+        let (fits, host_bytes) = (fit.fits(), fit.plan.host_bytes());
 
         let mut state = self.state.lock();
         let is_first = state.repertoire.latest().is_none();
@@ -73,18 +93,19 @@ impl Engine {
     ) -> Result<(), ExecutorError> {
         let Fit { kind, scale, .. } = &fit;
         let predicted_seconds = fit.seconds * kind.pace();
-        if running.watch == Watch::Saves {
+        let terms = running.terms;
+        if running.watch == Watch::Ops {
+            measured.unmovable.held = scale.apply(kind.held).0;
+        } else if terms.ceiling.is_none() {
             // Unwatched gradients were counted, so take off as much as the trace accounts for.
             for peak in [&mut measured.peak, &mut measured.unmanaged_peak] {
                 *peak = peak
                     .saturating_sub(kind.gradients)
                     .max(scale.apply(kind.peak).min(*peak));
             }
-        } else {
-            measured.unmovable.held = scale.apply(kind.held).0;
         }
         let recorder = running.recorder.as_ref().filter(|_| running.checks);
-        let afresh = recorder.map(|recorder| self.recorded_kind(recorder, measured));
+        let afresh = recorder.map(|recorder| self.recorded_kind(recorder, terms, measured));
         let next = match kind.corrected(afresh, *scale, measured) {
             Some((new, scale)) => self.fit(new.succeeding(&fit.plan), scale)?,
             None => match self.without_banned_ops(kind) {
@@ -97,21 +118,40 @@ impl Engine {
         }
         let has_changed =
             !Arc::ptr_eq(&next.plan, &fit.plan) && next.plan.schedule() != fit.plan.schedule();
-        let fits = next.fits(&self.config);
-        let floor = next.scale.apply(next.kind.floor()).min(measured.peak);
+        let fits = next.fits();
+        let makes_gradients = match running.watch {
+            Watch::Ops => measured.gradients > Bytes::ZERO,
+            Watch::Saves => terms.target.has_gradients,
+        };
+        let floor = (next.kind.floor_at(next.scale, makes_gradients)).map(|floor| Floor {
+            bytes: floor.bytes.min(measured.peak),
+            ..floor
+        });
+        let trace = Arc::clone(&next.kind.trace);
 
         let mut state = self.state.lock();
         state.stats.replans += u64::from(has_changed);
-        state.stats.floor_bytes = floor.0;
+        state.stats.floor_bytes = floor.map_or(0, |floor| floor.bytes.0);
         state.stats.predicted_seconds = predicted_seconds;
         state.repertoire.note_replay(kind, next, fits);
         drop(state);
-        self.review(kind, floor, measured)
+        self.review(kind, (floor, &trace), terms, measured)
     }
 
     fn fit(&self, kind: Kind, scale: Scale) -> Result<Fit, PlanError> {
-        let kind = self.without_banned_ops(&kind).unwrap_or(kind);
-        Fit::new(Arc::new(kind), scale, &self.config)
+        let fit_view = |kind: Kind| {
+            let kind = self.without_banned_ops(&kind).unwrap_or(kind);
+            Fit::new(Arc::new(kind), scale, &self.config)
+        };
+        let others: Vec<_> = kind.views.others().map(|it| kind.seen_as(it)).collect();
+        let mut best = fit_view(kind)?;
+        for other in others {
+            let other = fit_view(other)?;
+            if views::is_better(&other, &best, &self.config) {
+                best = other;
+            }
+        }
+        Ok(best)
     }
 
     /// `None` if it offers none of them.
@@ -127,28 +167,36 @@ impl Engine {
         pool.trim(planned + Bytes(planned.0 / 4));
     }
 
-    fn recorded_kind(&self, recorder: &WarmupExecutor, measured: &mut Measurements) -> Kind {
+    fn recorded_kind(
+        &self,
+        recorder: &WarmupExecutor,
+        terms: Terms,
+        measured: &mut Measurements,
+    ) -> Kind {
         let residency = self.pager.residency();
         // The link's speed is known only once its copies have ended.
         residency.sync_all_transfers();
         Kind::new(
-            recorder.finish(measured),
+            Views::new(recorder.finish_with_blocks(measured)),
             measured,
             residency.tier().bytes_per_second(),
+            terms.target,
         )
     }
 
-    /// Reports what kept a step from holding its budget.
+    /// Reports what kept a step from holding its budget. The floor may be from a newer trace.
     fn review(
         &self,
         kind: &Kind,
-        floor: Bytes,
+        (floor, trace): (Option<Floor>, &Trace),
+        Terms {
+            budget, ceiling, ..
+        }: Terms,
         measured: &Measurements,
     ) -> Result<(), ExecutorError> {
-        let budget = self.config.budget;
         self.review_faults(measured)?;
-        if let Some(warning) = kind.floor_warning(budget, floor) {
-            return self.warn_or_fail(warning);
+        if let Some(floor) = floor.filter(|floor| floor.bytes > budget) {
+            return self.warn_or_fail(floor::warning(trace, floor, budget, ceiling));
         }
         // A step that was planned for a floor above the budget has had its warning.
         if measured.peak > budget && measured.fault.is_none() && kind.floor() <= budget {

@@ -2,13 +2,16 @@
 
 use std::sync::Arc;
 
-use ebbtide_ir::{ActionKind, Bytes, Floor, Guide, Limits, OpIdx, Plan, Trace, check};
+use ebbtide_ir::{ActionKind, Bytes, Floor, Guide, Limits, Op, OpIdx, Plan, Trace, check};
 use ebbtide_planner::{PlanError, simulate};
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
+use super::EngineConfig;
+use super::ceiling::Target;
+use super::floor::GradientProfile;
 use super::scale::Scale;
-use super::{EngineConfig, Warning};
+use super::views::Views;
 use crate::Measurements;
 
 /// Stands in for the link's speed until a copy has been timed, when a plan seldom has any.
@@ -30,7 +33,11 @@ const MARGIN_STEP: Bytes = Bytes::mib(2);
 pub(super) struct Kind {
     pub(super) trace: Arc<Trace>,
     pub(super) guide: Arc<Guide>,
+    pub(super) views: Views,
+    pub(super) target: Target,
     pub(super) gradients: Bytes,
+    /// Empty unless it was recorded under a ceiling.
+    gradient_profile: Arc<GradientProfile>,
     pub(super) peak: Bytes,
     pub(super) held: Bytes,
     floor: Option<Floor>,
@@ -49,6 +56,7 @@ pub(super) struct Kind {
 pub(super) struct Timed {
     pub(super) plan: Arc<Plan>,
     pub(super) seconds: f64,
+    pub(super) limits: Limits,
 }
 
 fn margin_for(waste: Bytes) -> Bytes {
@@ -87,20 +95,26 @@ fn held_through_forward(trace: &Trace) -> Bytes {
 
 impl Kind {
     pub(super) fn new(
-        (trace, guide): (Trace, Guide),
+        views: Views,
         measured: &mut Measurements,
         link: Option<f64>,
+        target: Target,
     ) -> Self {
+        let (trace, guide) = views.chosen();
         // A trace has median times, which leave out the interruptions that every step suffers.
         let measured_seconds: f64 = measured.op_seconds(trace.ops().len()).iter().sum();
         let pace =
             Some(measured_seconds / trace.unmanaged_seconds()).filter(|pace| pace.is_finite());
+        let gradient_levels = std::mem::take(&mut measured.gradient_levels);
         Self {
+            target,
+            gradient_profile: Arc::new(GradientProfile::new(&trace, gradient_levels)),
             floor: trace.floor(),
             peak: trace.unmanaged_peak(),
             held: held_through_forward(&trace),
-            trace: Arc::new(trace),
-            guide: Arc::new(guide),
+            trace,
+            guide,
+            views,
             gradients: measured.gradients,
             margin: margin_for(measured.waste),
             link: link.unwrap_or(UNMEASURED_LINK),
@@ -118,25 +132,28 @@ impl Kind {
         self.floor.map_or(Bytes::ZERO, |floor| floor.bytes)
     }
 
-    /// The warning for a step of this kind whose floor is `floor`.
-    pub(super) fn floor_warning(&self, budget: Bytes, floor: Bytes) -> Option<Warning> {
-        let op = self.floor.filter(|_| floor > budget)?.op;
-        let name = self.trace.ops()[op.index()].name.clone();
-        Some(Warning::BelowFloor {
-            budget,
-            floor,
+    /// The floor of a step of this size, and with its gradients if it makes them under a ceiling.
+    pub(super) fn floor_at(&self, scale: Scale, makes_gradients: bool) -> Option<Floor> {
+        let without = self.floor.map(|Floor { bytes, op }| Floor {
+            bytes: scale.apply(bytes),
             op,
-            name,
-        })
+        });
+        let with = self
+            .gradient_profile
+            .floor(scale)
+            .filter(|_| makes_gradients);
+        with.into_iter()
+            .chain(without)
+            .max_by_key(|floor| floor.bytes)
     }
 
     /// What the pager holds a step to: the budget, or the floor if that is surely higher.
-    pub(super) fn limit(&self, config: &EngineConfig, scale: Scale) -> Bytes {
+    pub(super) fn limit(&self, budget: Bytes, scale: Scale) -> Bytes {
         let floor = scale.apply(self.floor()).min(self.floor());
-        if floor > config.budget {
+        if floor > budget {
             floor + self.margin
         } else {
-            config.budget
+            budget
         }
     }
 
@@ -150,29 +167,28 @@ impl Kind {
         if let Some(timed) = self.plans.lock().get(&scale) {
             return Ok(timed.clone());
         }
-        let limits = Limits {
-            budget: scale
-                .undo(config.budget.saturating_sub(self.margin))
-                .max(self.floor()),
-            host_cap: Some(scale.undo(config.host_cap)),
-            link_bytes_per_second: self.link,
-        };
-        let plan_for = |limits| ebbtide_planner::plan(&*config.planner, &self.trace, &limits);
+        let with_gradients = self.trace_with_gradients(scale);
+        let trace = with_gradients.as_ref().unwrap_or(&self.trace);
+        let floor = with_gradients.as_ref().and_then(Trace::floor);
+        let budget = scale
+            .undo(self.target.budget.saturating_sub(self.margin))
+            .max(floor.map_or(self.floor(), |floor| floor.bytes));
+        let limits =
+            Limits::new(budget, self.link).with_host_cap(Some(scale.undo(config.host_cap)));
+        let plan_for = |limits| ebbtide_planner::plan(&*config.planner, trace, &limits);
         let plan = match plan_for(limits) {
             // The pool still keeps the cap, and says so when it turns a storage away.
-            Err(PlanError::HostCapTooSmall { .. }) => plan_for(Limits {
-                host_cap: None,
-                ..limits
-            }),
+            Err(PlanError::HostCapTooSmall { .. }) => plan_for(limits.with_host_cap(None)),
             outcome => outcome,
         }?;
         let time = |plan| Timed {
-            seconds: simulate(&self.trace, &plan, &limits).step_seconds * scale.factor(),
+            seconds: simulate(trace, &plan, &limits).step_seconds * scale.factor(),
             plan: Arc::new(plan),
+            limits,
         };
         let new = time(plan);
         let timed = (self.proven.as_ref())
-            .and_then(|proven| check(&self.trace, proven.schedule().clone(), &limits).ok())
+            .and_then(|proven| check(trace, proven.schedule().clone(), &limits).ok())
             .map(time)
             .filter(|old| old.seconds <= new.seconds * WORTHWHILE_GAIN)
             .filter(|old| !offloads(&old.plan) || offloads(&new.plan))
@@ -200,18 +216,61 @@ impl Kind {
         for op in banned {
             ops[op.index()].rerunnable = Some(false);
         }
-        let storages = self.trace.storages().to_vec();
-        let trace = Trace::new(storages, ops, self.trace.backward_from());
         Self {
-            trace: Arc::new(trace.expect("whether an op may be rerun never invalidates a trace")),
+            trace: Arc::new(self.trace_with(ops)),
             ..self.unplanned()
         }
     }
 
+    /// The same recording, in another view.
+    pub(super) fn seen_as(&self, views: Views) -> Self {
+        let (trace, guide) = views.chosen();
+        Self {
+            floor: trace.floor(),
+            peak: trace.unmanaged_peak(),
+            gradient_profile: Arc::new(self.gradient_profile.carried_to(&trace)),
+            trace,
+            guide,
+            views,
+            ..self.unplanned()
+        }
+    }
+
+    /// The same kind, to be planned for another target.
+    pub(super) fn aiming_at(&self, target: Target) -> Self {
+        Self {
+            target,
+            ..self.unplanned()
+        }
+    }
+
+    /// By how much any plan for a step of this size misses the target.
+    pub(super) fn excess(&self, scale: Scale) -> Bytes {
+        let floor = self.floor_at(scale, self.target.has_gradients);
+        let need = floor.map_or(Bytes::ZERO, |floor| floor.bytes) + self.margin;
+        need.saturating_sub(self.target.budget)
+    }
+
+    /// What plans at `scale` are made from, if that is not the trace itself.
+    pub(super) fn trace_with_gradients(&self, scale: Scale) -> Option<Trace> {
+        (self.target.has_gradients)
+            .then(|| self.gradient_profile.added_to(&self.trace, scale))
+            .flatten()
+            .map(|ops| self.trace_with(ops))
+    }
+
+    fn trace_with(&self, ops: Vec<Op>) -> Trace {
+        let storages = self.trace.storages().to_vec();
+        let trace = Trace::new(storages, ops, self.trace.backward_from());
+        trace.expect("the ops read and create what they did before")
+    }
+
     fn unplanned(&self) -> Self {
         Self {
+            views: self.views.clone(),
             trace: Arc::clone(&self.trace),
             guide: Arc::clone(&self.guide),
+            gradient_profile: Arc::clone(&self.gradient_profile),
             plans: Mutex::default(),
             proven: None,
             pace: Mutex::new(self.pace()),
@@ -237,6 +296,7 @@ impl Kind {
         scale: Scale,
         measured: &Measurements,
     ) -> Option<(Self, Scale)> {
+        let afresh = afresh.map(|new| new.seen_as(new.views.like(&self.views)));
         // Each change means a new plan and new trials, so it allows for some more growth.
         let margin = match margin_for(measured.waste) {
             needed if needed > self.margin => margin_for(measured.waste + Bytes(needed.0 / 8)),
@@ -248,11 +308,21 @@ impl Kind {
         if let Some(new) = afresh.as_ref().filter(|_| seconds > 0.0) {
             *self.pace.lock() = new.pace() * new.trace.unmanaged_seconds() / seconds;
         }
+        // A step that finds its gradients there says nothing of one that makes them.
+        let afresh = afresh.map(|new| match new.gradients {
+            Bytes::ZERO => Self {
+                gradient_profile: Arc::new(self.gradient_profile.carried_to(&new.trace)),
+                ..new
+            },
+            _ => new,
+        });
+        let gradients = |kind: &Self| kind.gradient_profile.highest().0 as f64;
         let is_outdated_by = |new: &Self| {
             differ(seconds, new.trace.unmanaged_seconds(), TIME_TOLERANCE)
                 || differ(self.link, new.link, TIME_TOLERANCE)
                 || sizes_differ(self.peak, new.peak)
                 || sizes_differ(self.floor(), new.floor())
+                || differ(gradients(self), gradients(new), MEMORY_TOLERANCE)
                 || rerunnable_ops(&new.trace) < rerunnable_ops(&self.trace)
         };
         match afresh.filter(is_outdated_by) {
