@@ -44,6 +44,7 @@ struct Zone {
 
 /// A reading of an arena, in bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct ArenaUsage {
     /// The size of the live blocks.
     pub allocated: usize,

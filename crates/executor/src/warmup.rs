@@ -54,11 +54,11 @@ impl WarmupExecutor {
         let mut recorder = std::mem::take(&mut *self.recorder.lock());
         recorder.record_memory(measurements.last_op_peak);
         let seconds = measurements.op_seconds(recorder.op_count());
-        recorder.record_rerun_costs(RerunCosts {
-            seconds_per_op: CAPTURE_SECONDS,
-            // One checksum as it is dropped, and one after its rerun.
-            seconds_per_saved_byte: 2.0 * measurements.checksum_seconds_per_byte(),
-        });
+        let mut costs = RerunCosts::default();
+        costs.seconds_per_op = CAPTURE_SECONDS;
+        // One checksum as it is dropped, and one after its rerun.
+        costs.seconds_per_saved_byte = 2.0 * measurements.checksum_seconds_per_byte();
+        recorder.record_rerun_costs(costs);
         (recorder, seconds)
     }
 }

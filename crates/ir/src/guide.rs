@@ -18,6 +18,7 @@ pub struct Guide {
 
 /// What replay expects of one op.
 #[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
 pub struct OpGuide {
     /// The op's name.
     pub name: String,
@@ -27,8 +28,20 @@ pub struct OpGuide {
     pub block_inputs: Vec<Option<StorageId>>,
 }
 
+impl OpGuide {
+    /// An op that has no outputs yet.
+    pub fn new(name: impl Into<String>) -> Self {
+        Self {
+            name: name.into(),
+            outputs: SmallVec::new(),
+            block_inputs: Vec::new(),
+        }
+    }
+}
+
 /// A save or a use, and where among the ops it happened.
 #[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
 pub struct Anchor {
     /// What happened.
     pub kind: AnchorKind,
@@ -38,6 +51,18 @@ pub struct Anchor {
     pub ops_begun: usize,
     /// How many saves came before it, counting those that were left out.
     pub saves_before: u64,
+}
+
+impl Anchor {
+    /// An anchor that follows this many ops and saves.
+    pub fn new(kind: AnchorKind, storage: StorageId, ops_begun: usize, saves_before: u64) -> Self {
+        Self {
+            kind,
+            storage,
+            ops_begun,
+            saves_before,
+        }
+    }
 }
 
 /// The two events that anchor replay's clock.

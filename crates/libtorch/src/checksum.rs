@@ -21,11 +21,11 @@ pub(crate) fn of(
     coverage: Coverage,
 ) -> Result<Box<dyn Checksum>, DeviceError> {
     let line = match coverage {
-        Coverage::All if shared.id == DeviceId::Cpu => {
+        Coverage::Sample { round } => (round % LINES) as i32,
+        _ if shared.id == DeviceId::Cpu => {
             return Ok(Box::new(Hash(shared.shim, hash(shared.shim, storage)?)));
         }
-        Coverage::All => EVERY_LINE,
-        Coverage::Sample { round } => (round % LINES) as i32,
+        _ => EVERY_LINE,
     };
     Ok(Box::new(Sums {
         dropped: Fingerprint::new(shared, storage, line)?,

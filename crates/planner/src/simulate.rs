@@ -8,6 +8,7 @@ use ebbtide_ir::{
 
 /// What a simulated step cost.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[non_exhaustive]
 pub struct Simulation {
     /// From the first op's start until every op and copy has ended.
     pub step_seconds: f64,

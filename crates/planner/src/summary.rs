@@ -6,6 +6,7 @@ use crate::{Simulation, lower_bound, simulate};
 
 /// What a plan costs, beside the least that any plan could. All times are simulated.
 #[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
 pub struct Summary {
     /// The planned step.
     pub simulation: Simulation,

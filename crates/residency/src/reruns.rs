@@ -124,8 +124,9 @@ pub enum Comparison {
     Pending,
 }
 
-/// The bytes that a checksum reads.
+/// The bytes that a checksum must read. Reading all of them is always right.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Coverage {
     /// All of them.
     All,

@@ -200,11 +200,7 @@ impl TraceRecorder {
         }
         self.ops.push(Op::new(name, 0.0));
         self.ops[op].reads = reads;
-        self.guide.ops.push(OpGuide {
-            name: name.into(),
-            outputs: SmallVec::new(),
-            block_inputs: Vec::new(),
-        });
+        self.guide.ops.push(OpGuide::new(name));
         self.measured.push(Bytes::ZERO);
     }
 
@@ -347,13 +343,8 @@ impl TraceRecorder {
     fn anchor(&mut self, kind: AnchorKind, storage: StorageId) {
         let op = self.running_or_next_op();
         self.lives[storage.index()].hold(op);
-        let (ops_begun, saves_before) = (self.ops.len(), self.guide.saves);
-        self.guide.anchors.push(Anchor {
-            kind,
-            storage,
-            ops_begun,
-            saves_before,
-        });
+        let anchor = Anchor::new(kind, storage, self.ops.len(), self.guide.saves);
+        self.guide.anchors.push(anchor);
     }
 
     /// Another size at the key of an unsaved storage means that it died and the key was reused.

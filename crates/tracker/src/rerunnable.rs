@@ -8,6 +8,7 @@ use smallvec::SmallVec;
 
 /// What running an op again costs, beyond its own time.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[non_exhaustive]
 pub struct RerunCosts {
     /// For capturing and calling it.
     pub seconds_per_op: f64,

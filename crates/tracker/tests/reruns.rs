@@ -101,10 +101,10 @@ fn an_op_in_place_makes_a_new_storage() {
 fn a_rerun_is_charged_for_its_capture_and_for_checking_what_is_saved() {
     let mut recorder = forward();
     repeatable(&mut recorder, &[storage(2)], storage(3));
-    recorder.record_rerun_costs(RerunCosts {
-        seconds_per_op: 1.0,
-        seconds_per_saved_byte: 2.0 / Bytes::mib(1).0 as f64,
-    });
+    let mut charged = RerunCosts::default();
+    charged.seconds_per_op = 1.0;
+    charged.seconds_per_saved_byte = 2.0 / Bytes::mib(1).0 as f64;
+    recorder.record_rerun_costs(charged);
     let (trace, _) = recorder.finish(&[]);
     let costs = trace.ops().iter().map(|op| op.rerun_overhead_seconds);
     assert_eq!(costs.collect::<Vec<_>>(), [3.0, 3.0, 1.0]);
