@@ -44,6 +44,7 @@
 
 mod engine;
 mod error;
+#[doc(hidden)]
 pub mod manual;
 mod pager;
 mod recipes;

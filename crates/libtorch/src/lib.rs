@@ -4,16 +4,21 @@
 //! of the storages that autograd has saved. One binary of the shim fits one minor version of
 //! torch, so it is either linked in (the `linked` feature) or compiled from [`SHIM_SOURCES`] and
 //! loaded.
+//!
+//! Programs meet [`DeviceId`] and [`ShimError`] through the crate `ebbtide`. The rest serves that
+//! crate and the Python module alone, and may change in any release.
 
 #![allow(unsafe_code)]
 
 mod abi;
 mod audit;
 mod barrier;
+#[doc(hidden)]
 pub mod blocks;
 mod checksum;
 mod device;
 mod listener;
+#[doc(hidden)]
 pub mod manual;
 mod ram;
 mod reruns;

@@ -71,13 +71,13 @@ impl Pager {
 
     /// Sets how much of each rerun is compared with what was dropped.
     #[must_use]
-    pub fn verifying(mut self, verify: Verify) -> Self {
+    pub(crate) fn verifying(mut self, verify: Verify) -> Self {
         self.recipes.get_mut().verdicts.verify = verify;
         self
     }
 
     /// The layer that moves the bytes.
-    pub fn residency(&self) -> &ResidencyManager {
+    pub(crate) fn residency(&self) -> &ResidencyManager {
         &self.residency
     }
 

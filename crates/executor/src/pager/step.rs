@@ -37,17 +37,17 @@ pub struct Measurements {
     /// The size of all storages that were rerun.
     pub recomputed: Bytes,
     /// The size of the saves that were made only to try a recipe.
-    pub tried: Bytes,
+    pub(crate) tried: Bytes,
     /// The size of the recipes' inputs that were copied before a write, since the step before.
-    pub preserved: Bytes,
+    pub(crate) preserved: Bytes,
     /// The size of the new gradients, which stopped counting.
-    pub gradients: Bytes,
+    pub(crate) gradients: Bytes,
     /// The most that fragmentation and overhead took while memory was short.
-    pub waste: Bytes,
+    pub(crate) waste: Bytes,
     /// The first reason for which a storage that should have moved stayed where it was.
-    pub fault: Option<ResidencyError>,
+    pub(crate) fault: Option<ResidencyError>,
     /// The saved bytes that could not move, apart from those that the program held.
-    pub unmovable: UnmovableBytes,
+    pub(crate) unmovable: UnmovableBytes,
     pub(crate) last_op_peak: Bytes,
     /// The new gradients as each recorded op began, if they counted against the limit.
     pub(crate) gradient_levels: Vec<Bytes>,
@@ -57,12 +57,12 @@ pub struct Measurements {
 
 impl Measurements {
     /// The time of each of the first `op_count` ops, without stalls. It waits for the device.
-    pub fn op_seconds(&mut self, op_count: usize) -> Vec<f64> {
+    pub(crate) fn op_seconds(&mut self, op_count: usize) -> Vec<f64> {
         self.timeline.op_seconds(op_count)
     }
 
     /// The time that compute waited for copies. It waits for the device.
-    pub fn stall_seconds(&mut self) -> f64 {
+    pub(crate) fn stall_seconds(&mut self) -> f64 {
         self.timeline.seconds_of(Charge::Stall)
     }
 
