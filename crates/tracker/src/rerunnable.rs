@@ -6,6 +6,8 @@ use ebbtide_ir::{Storage, StorageId, StorageRef};
 use rustc_hash::{FxHashMap, FxHashSet};
 use smallvec::SmallVec;
 
+use crate::timing::usable;
+
 /// What running an op again costs, beyond its own time.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 #[non_exhaustive]
@@ -20,12 +22,7 @@ impl RerunCosts {
     pub(crate) fn of<'a>(self, results: impl Iterator<Item = &'a Storage>) -> f64 {
         let saved = results.filter(|storage| storage.movable);
         let bytes: u64 = saved.map(|storage| storage.bytes.0).sum();
-        let seconds = self.seconds_per_op + self.seconds_per_saved_byte * bytes as f64;
-        if seconds.is_finite() {
-            seconds.max(0.0)
-        } else {
-            0.0
-        }
+        usable(self.seconds_per_op + self.seconds_per_saved_byte * bytes as f64)
     }
 }
 

@@ -8,6 +8,15 @@ use rustc_hash::{FxBuildHasher, FxHashMap};
 /// With fewer, there is no telling which is the odd one out.
 const FEWEST_ALIKE: usize = 3;
 
+/// A time that a trace accepts: finite, and not negative.
+pub(crate) fn usable(seconds: f64) -> f64 {
+    if seconds.is_finite() {
+        seconds.max(0.0)
+    } else {
+        0.0
+    }
+}
+
 /// Ops with the same name and operands of the same sizes, between ops of which that holds too.
 /// An op's time runs until the next starts, so its neighbours are part of what it is.
 #[derive(Default)]
@@ -27,14 +36,8 @@ impl Likeness {
 
     /// Gives each op the median time of its like: first calls and interruptions are not its cost.
     pub(crate) fn steady(&self, measured: &[f64]) -> Vec<f64> {
-        let usable = |seconds: &f64| {
-            if seconds.is_finite() {
-                seconds.max(0.0)
-            } else {
-                0.0
-            }
-        };
-        let mut seconds: Vec<_> = measured.iter().take(self.0.len()).map(usable).collect();
+        let measured = measured.iter().copied().take(self.0.len());
+        let mut seconds: Vec<_> = measured.map(usable).collect();
         let mut alike = FxHashMap::<_, Vec<usize>>::default();
         for op in 0..seconds.len() {
             let neighbourhood = &self.0[op.saturating_sub(1)..(op + 2).min(self.0.len())];
