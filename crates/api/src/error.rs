@@ -89,7 +89,7 @@ pub enum Error {
     /// There is no trace to save.
     #[error("this session has no trace yet; finish a step in it first")]
     NoTrace,
-    /// The trace could not be written.
+    /// A trace or a report could not be written.
     #[error(transparent)]
     File(#[from] FileError),
 }

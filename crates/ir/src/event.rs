@@ -59,7 +59,7 @@ pub enum Event<'a> {
     Repeatable(Repeatable<'a>),
     /// A storage of any kind is about to change in place. For an op, it follows `Repeatable`.
     ///
-    /// Only a framework that sends `Repeatable` needs to send this.
+    /// Only a framework that sends `Repeatable` or `BlockBegin` needs to send this.
     Overwriting(StorageRef),
     /// A storage is handed to code that could write it with no `Overwriting`.
     Exposing(StorageRef),

@@ -63,7 +63,7 @@ pub trait Reruns: Send + Sync {
     }
 }
 
-/// One captured call of an op.
+/// One captured call of an op or a block.
 pub trait Recipe: Send + Sync {
     /// Runs it on resident storages that stand in for its inputs, one for one.
     ///
