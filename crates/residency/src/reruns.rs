@@ -63,7 +63,7 @@ pub trait Reruns: Send + Sync {
     }
 }
 
-/// One captured call of an op.
+/// One captured call of an op or a block.
 pub trait Recipe: Send + Sync {
     /// Runs it on resident storages that stand in for its inputs, one for one.
     ///
@@ -124,8 +124,9 @@ pub enum Comparison {
     Pending,
 }
 
-/// The bytes that a checksum reads.
+/// The bytes that a checksum must read. Reading all of them is always right.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Coverage {
     /// All of them.
     All,
