@@ -73,10 +73,17 @@ impl Executor for WarmupExecutor {
         let mut recorder = self.recorder.lock();
         let next_op = OpIdx::new(recorder.op_count());
         recorder.record_memory(last_op_memory.unwrap_or_default());
+        // A plan may move a storage at its very save, which the recorder must hear of first.
+        let is_save = matches!(event, Event::Saved(_));
+        if is_save {
+            recorder.record(event);
+        }
         for key in let_go {
             recorder.record_out_of_reach(key);
         }
-        recorder.record(event);
+        if !is_save {
+            recorder.record(event);
+        }
         drop(recorder);
 
         if last_op_memory.is_some() {

@@ -114,8 +114,10 @@ fn step(rig: &Rig, quirks: Quirks) -> Result<Stats, ExecutorError> {
 }
 
 fn settled(rig: &Rig, quirks: Quirks) -> Stats {
-    let steps = (0..12).map(|_| step(rig, quirks).unwrap());
-    steps.last().unwrap()
+    for _ in 0..11 {
+        step(rig, quirks).unwrap();
+    }
+    step(rig, quirks).unwrap()
 }
 
 #[test]

@@ -113,7 +113,7 @@ fn new_gradients_count_from_the_first_step_and_a_smaller_room_is_kept_at_once() 
             (stats.budget_bytes, stats.peak_resident_bytes),
             (room, peak)
         );
-        assert_eq!(stats.floor_bytes, LAYERS * 500 + ACTIVATION);
+        assert_eq!(stats.floor_bytes, LAYERS * 500 + ACTIVATION, "step {index}");
         assert_eq!(stats.replayed, index > 0);
     }
     assert_eq!(training.engine.take_warnings(), []);

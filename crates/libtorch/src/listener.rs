@@ -81,7 +81,7 @@ pub(crate) fn guarded(work: impl FnOnce() -> Result<(), Box<dyn Error>>) -> abi:
     kept.unwrap_or(c"an error occurred while a thread was ending".as_ptr())
 }
 
-fn present(storages: &[abi::Storage]) -> SmallVec<[StorageRef; 8]> {
+pub(crate) fn present(storages: &[abi::Storage]) -> SmallVec<[StorageRef; 8]> {
     storages
         .iter()
         .filter_map(|storage| storage.get())

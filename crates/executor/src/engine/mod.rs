@@ -136,6 +136,7 @@ impl Engine {
     }
 
     /// Makes the moves that the user has placed by hand, within the budget.
+    #[doc(hidden)]
     pub fn mover(&self) -> Arc<dyn crate::manual::Mover> {
         self.pager.clone()
     }

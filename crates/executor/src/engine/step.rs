@@ -13,6 +13,7 @@ thread_local! {
 
 /// The events that a step needs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Watch {
     /// All of them.
     Ops,

@@ -7,12 +7,13 @@ use std::marker::PhantomData;
 use std::ptr;
 use std::sync::Arc;
 
-use ebbtide_ir::{BlockCall, Event, StorageRef};
+use ebbtide_ir::{BlockCall, Event};
 
 pub use recipe::{BlockBody, BlockInputs};
 pub(crate) use recipe::{stand_aside, take_offered};
 
 use crate::abi::Storage;
+use crate::listener::present;
 use crate::manual::{Object, TensorRef};
 use crate::{EventSink, Shim, ShimError, TorchDevice};
 
@@ -132,11 +133,4 @@ impl Drop for RunningBlock {
         // The call's own error is the one to tell of.
         let _ = self.close(&[], false);
     }
-}
-
-fn present(storages: &[Storage]) -> Vec<StorageRef> {
-    storages
-        .iter()
-        .filter_map(|storage| storage.get())
-        .collect()
 }
