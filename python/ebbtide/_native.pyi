@@ -17,7 +17,8 @@ def call_block(
     inputs: Sequence[object],
     state: Sequence[object],
     weights: Sequence[object],
-    run: Callable[[bool], tuple[_Result, Sequence[object]]],
+    gathers_weights: bool,
+    run: Callable[[bool], tuple[_Result, Sequence[object] | None]],
 ) -> _Result: ...
 def call_skipping(
     function: Callable[..., _Result], args: tuple[Any, ...], kwargs: dict[str, Any]

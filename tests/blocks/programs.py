@@ -37,6 +37,19 @@ class Layer(nn.Module):
         return Wave.apply(Wave.apply(Wave.apply(x)))
 
 
+class Gated(nn.Module):
+    """Unlike `Layer`, it still saves much once it is compiled."""
+
+    def __init__(self):
+        super().__init__()
+        self.norm = nn.BatchNorm1d(WIDTH)
+        self.up, self.down = nn.Linear(WIDTH, 2 * WIDTH), nn.Linear(2 * WIDTH, WIDTH)
+
+    def forward(self, x, *, scale=1.0):
+        inner = nn.functional.dropout(self.up(self.norm(x)).tanh(), 0.1)
+        return x + self.down(inner) * scale
+
+
 class Stack(nn.Module):
     """The budget has room for every layer's input and one rerun, and little more."""
 

@@ -7,23 +7,19 @@ from torch import nn
 
 from ebbtide import OffloadWarning
 
-from .programs import WIDTH, Stack, assert_reruns_blocks, twins_of
+from .programs import (
+    WIDTH,
+    Gated,
+    Stack,
+    assert_offloads_instead,
+    assert_reruns_blocks,
+    twins_of,
+)
 
 
 @pytest.fixture(autouse=True)
 def fresh_compiler():
     torch.compiler.reset()
-
-
-class Gated(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.norm = nn.BatchNorm1d(WIDTH)
-        self.up, self.down = nn.Linear(WIDTH, 2 * WIDTH), nn.Linear(2 * WIDTH, WIDTH)
-
-    def forward(self, x, *, scale):
-        inner = nn.functional.dropout(self.up(self.norm(x)).tanh(), 0.1)
-        return x + self.down(inner) * scale
 
 
 class Layers(Stack):
@@ -67,8 +63,23 @@ def test_compiled_layers_are_rerun_with_no_new_compilation(program):
 
 def test_the_first_step_may_be_the_one_that_compiles():
     twins = twins_of(Wrapped)
+    # What the compiler adds to the process takes up to a quarter of the budget.
+    twins.rebudget(40)
     twins.managed.step(), twins.plain.step()
     assert_reruns_blocks(twins)
+
+
+def test_a_compiled_write_to_a_tensor_in_a_dict_is_not_repeated():
+    class Decaying(Gated):
+        def __init__(self):
+            super().__init__()
+            self.extras = {"shift": torch.ones(WIDTH)}
+
+        def forward(self, x, *, scale):
+            return super().forward(x + self.extras["shift"].mul_(0.9), scale=scale)
+
+    program = type("Program", (InPlace,), {"layer": Decaying})
+    assert_offloads_instead(twins_of(program))
 
 
 class OneGraph(Layers):

@@ -1,8 +1,11 @@
 """A block that cannot give its bytes again is offloaded, or raises with its path."""
 
 import os
+import random
 import signal
 import threading
+import types
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -39,6 +42,37 @@ class WritesAnAttribute(Layer):
 
     def forward(self, x):
         return self.waves(self.linear(x) + self.calls.add_(1))
+
+
+class WritesWhatAnObjectHolds(Layer):
+    def __init__(self):
+        super().__init__()
+        self.extras = types.SimpleNamespace(shift=torch.ones(WIDTH))
+
+    def forward(self, x):
+        return self.waves(self.linear(x) * self.extras.shift.mul_(0.9))
+
+
+class RebindsItsData(Layer):
+    def forward(self, x):
+        self.linear.bias.data = self.linear.bias.data * 0.9
+        return super().forward(x)
+
+
+class ReplacesAParameter(Layer):
+    def forward(self, x):
+        self.linear.bias = nn.Parameter(self.linear.bias * 0.9)
+        return super().forward(x)
+
+
+class CountsInADict(Layer):
+    def __init__(self):
+        super().__init__()
+        self.counts = {"calls": 0}
+
+    def forward(self, x):
+        self.counts["calls"] += 1
+        return self.waves(self.linear(x) + self.counts["calls"])
 
 
 class WritesItsInput(Layer):
@@ -90,10 +124,97 @@ class Unsteady(Layer):
 
 @pytest.mark.parametrize(
     "layer",
-    [WritesItsWeight, WritesAnAttribute, HasItsOwnGenerator, Differentiates, Unsteady],
+    [
+        WritesItsWeight,
+        WritesAnAttribute,
+        WritesWhatAnObjectHolds,
+        RebindsItsData,
+        ReplacesAParameter,
+        CountsInADict,
+        HasItsOwnGenerator,
+        Differentiates,
+        Unsteady,
+    ],
 )
 def test_a_block_that_cannot_be_repeated_is_offloaded(layer):
     assert_offloads_instead(twins_of(stack_of(layer)))
+
+
+class HooksItsWeight(Layer):
+    def forward(self, x):
+        def halve_once(gradient):
+            handle.remove()
+            return gradient / 2
+
+        handle = self.linear.bias.register_hook(halve_once)
+        return super().forward(x)
+
+
+class StartsABuffer(Layer):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("total", None)
+        self.linear.bias.register_hook(lambda gradient: gradient * self.take_total())
+
+    def take_total(self):
+        total, self.total = self.total, None
+        return total
+
+    def forward(self, x):
+        if self.total is None:
+            self.total = torch.zeros(())
+        self.total += 1
+        return super().forward(x)
+
+
+class HasAScriptedPart(Layer):
+    def __init__(self):
+        super().__init__()
+        self.shift = torch.jit.script(nn.Identity())
+
+    def forward(self, x):
+        return super().forward(self.shift(x))
+
+
+class Widened(torch.Tensor):
+    """Even its attributes are those of a temporary."""
+
+    @classmethod
+    def __torch_function__(cls, function, types, args=(), kwargs=None):
+        with torch._C.DisableTorchFunctionSubclass():
+            args = (arg.float() if type(arg) is cls else arg for arg in args)
+            return function(*args, **kwargs or {})
+
+
+class HasASubclass(Layer):
+    def __init__(self):
+        super().__init__()
+        self.shift = torch.randn(WIDTH).half().as_subclass(Widened)
+
+    def forward(self, x):
+        return self.waves(self.linear(x) + self.shift)
+
+
+@pytest.mark.parametrize(
+    "layer", [HooksItsWeight, StartsABuffer, HasAScriptedPart, HasASubclass]
+)
+def test_a_rerun_leaves_no_mark(layer):
+    assert_reruns_blocks(twins_of(stack_of(layer)))
+
+
+def test_another_threads_random_numbers_never_repeat():
+    drawn = []
+
+    class Prefetched(Layer):
+        def forward(self, x):
+            with ThreadPoolExecutor(1) as prefetcher:
+                drawn.append(prefetcher.submit(random.random).result())
+            return super().forward(x)
+
+    with ThreadPoolExecutor(1) as idle:
+        idle.submit(int)
+        assert_offloads_instead(twins_of(stack_of(Prefetched)))
+    assert len(set(drawn)) == len(drawn)
 
 
 def test_a_block_that_writes_its_input_is_offloaded():
@@ -220,6 +341,21 @@ def test_an_error_in_a_rerun_names_the_block_and_the_cause(monkeypatch):
         twins.managed.step()
     Fails.fault = None
     twins.step()
+
+
+def test_running_out_of_memory_in_a_rerun_keeps_its_type(monkeypatch):
+    def fail_for_good():
+        Fails.fault = fail_for_good
+        raise torch.OutOfMemoryError("no room")
+
+    monkeypatch.setattr(Fails, "fault", None)
+    twins = twins_of(stack_of(Fails))
+    before = assert_reruns_blocks(twins)
+    Fails.fault = fail_for_good
+    with pytest.raises(torch.OutOfMemoryError, match="no room"):
+        twins.managed.step()
+    Fails.fault = None
+    assert twins.step().recomputed_bytes == before.recomputed_bytes
 
 
 def test_ctrl_c_in_a_rerun_propagates_and_bans_nothing(monkeypatch):

@@ -2,6 +2,7 @@
 
 import collections
 import random
+import threading
 
 import numpy
 import pytest
@@ -220,7 +221,9 @@ def test_a_retained_graph_needs_no_second_rerun():
     assert twins.step().recomputed_bytes == once.recomputed_bytes
 
 
-def test_pythons_and_numpys_generators_are_set_back_and_left_as_they_were():
+def test_pythons_and_numpys_generators_are_set_back_and_left_as_they_were(monkeypatch):
+    monkeypatch.setattr(threading, "active_count", lambda: 1)
+
     class Noisy(Layer):
         def forward(self, x):
             return self.waves(self.linear(x) + random.random() + numpy.random.rand())

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from blocks.programs import Layer, Stack, twins_of
+from blocks.programs import Gated, Layer, Stack, twins_of
 from torch import nn
 from torch.distributed import _functional_collectives as functional
 from torch.distributed.device_mesh import init_device_mesh
@@ -49,6 +49,10 @@ class Sharded(Ranked):
 
 
 class ShardedAndCompiled(Sharded):
+    layer = Gated
+    # With room for what the compiler adds to the process.
+    budget_mb = 40
+
     def prepared(self):
         for layer in self.layers:
             layer.compile(backend="aot_eager")

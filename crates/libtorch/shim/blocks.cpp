@@ -50,9 +50,11 @@ struct Call {
   std::shared_ptr<Step> step;
   Block& block;
   abi::Place next_save;
-  bool lists_weights;
-  // The storages that it must not write, or else the only ones that it may.
-  std::unordered_set<const void*> listed;
+  bool gathers_weights;
+  // The storages that it must not write, and those that it has made or that a rerun gets copies of.
+  std::unordered_set<const void*> guarded, own;
+  // Others that it has written. A rerun would write again any that outlives the call.
+  std::vector<c10::weak_intrusive_ptr<c10::StorageImpl>> strangers;
   // Compiled code writes with no op, and says so here.
   std::vector<std::pair<at::Tensor, int64_t>> versions;
   bool is_repeatable = true;
@@ -108,8 +110,14 @@ auto unreported() {
 
 void protect(Call& call, const at::Tensor& tensor) {
   if (!tensor.defined() || !is_dense(tensor) || !tensor.has_storage()) return;
-  if (call.lists_weights) call.listed.insert(tensor.storage().unsafeGetStorageImpl());
+  call.guarded.insert(tensor.storage().unsafeGetStorageImpl());
   if (!tensor.is_inference()) call.versions.emplace_back(tensor, tensor._version());
+}
+
+bool has_written_only_its_own(const Call& call) {
+  auto is_unchanged = [](const auto& known) { return known.first._version() == known.second; };
+  return std::ranges::all_of(call.versions, is_unchanged) &&
+         std::ranges::all_of(call.strangers, [](const auto& storage) { return storage.expired(); });
 }
 
 abi::Error open(const abi::BlockOffer* offer, void** made, uint32_t* number, abi::Storage* pinned,
@@ -120,7 +128,7 @@ abi::Error open(const abi::BlockOffer* offer, void** made, uint32_t* number, abi
     guard_collectives();
     auto hidden = unreported();
     auto block = std::make_unique<Block>(step->device);
-    auto call = std::make_unique<Call>(step, *block, abi::Place{step->blocks++, 0}, offer->lists_weights);
+    auto call = std::make_unique<Call>(step, *block, abi::Place{step->blocks++, 0}, offer->gathers_weights);
     std::unordered_map<const void*, size_t> sources;
     auto add = [&](const at::Tensor& tensor, bool is_state) {
       const c10::Storage& storage = tensor.storage();
@@ -134,7 +142,11 @@ abi::Error open(const abi::BlockOffer* offer, void** made, uint32_t* number, abi
       block->operands.push_back({source->second, c10::DimVector(tensor.sizes()),
                                  c10::DimVector(tensor.strides()), tensor.storage_offset(),
                                  tensor.dtype()});
-      if (!is_snapshot) protect(*call, tensor);
+      if (is_snapshot) {
+        call->own.insert(storage.unsafeGetStorageImpl());
+      } else {
+        protect(*call, tensor);
+      }
     };
     for (const at::Tensor& tensor : each(offer->inputs)) add(tensor, false);
     for (const at::Tensor& tensor : each(offer->state)) add(tensor, true);
@@ -165,6 +177,9 @@ abi::Error capture(void* block) {
 abi::Error close(abi::Tensors outputs, abi::Storage* storages, bool* is_repeatable) {
   std::unique_ptr<Call> call(std::exchange(running, nullptr));
   return guarded([&] {
+    *is_repeatable = call->is_repeatable && has_written_only_its_own(*call);
+    // A weak reference would keep a save from moving.
+    call->strangers.clear();
     std::vector<c10::IValue> results;
     for (const at::Tensor& output : each(outputs)) {
       *storages++ = output.defined() ? storage_on(call->step->device, output) : abi::Storage{};
@@ -175,8 +190,6 @@ abi::Error close(abi::Tensors outputs, abi::Storage* storages, bool* is_repeatab
       adopt_python_saves(call->step, c10::ArrayRef<const c10::IValue>(results.data(), results.size()));
     }
     auto hidden = unreported();
-    auto is_unchanged = [](const auto& known) { return known.first._version() == known.second; };
-    *is_repeatable = call->is_repeatable && std::ranges::all_of(call->versions, is_unchanged);
     if (!draws_alone()) {
       *is_repeatable &= std::ranges::none_of(call->block.random_states, has_drawn_since);
       call->block.random_states.clear();
@@ -209,7 +222,7 @@ void forget_casts() {
   if (at::autocast::decrement_nesting() == 0) at::autocast::clear_cache();
 }
 
-bool run_as_first_called(Rerun& rerun, bool (*body)(void*), void* context) {
+abi::Outcome run_as_first_called(Rerun& rerun, abi::BlockBody body, void* context) {
   // Observers are those of now: a profiler may have started or stopped.
   at::RecordFunctionTLS observers = at::get_record_function_tls_();
   at::ThreadLocalStateGuard thread_state(rerun.block.thread_state);
@@ -229,7 +242,7 @@ bool run_as_first_called(Rerun& rerun, bool (*body)(void*), void* context) {
 }
 
 abi::Error rerun(void* captured, int64_t stream, const abi::Storage* pinned, size_t count,
-                 abi::Storage* results, size_t result_count, bool (*body)(void*), void* context,
+                 abi::Storage* results, size_t result_count, abi::BlockBody body, void* context,
                  bool* ran_out_of_memory) {
   return guarded_rerun(ran_out_of_memory, [&] {
     const Block& block = manual::as<Block>(captured);
@@ -242,7 +255,9 @@ abi::Error rerun(void* captured, int64_t stream, const abi::Storage* pinned, siz
       rerun.inputs.push_back(copy_of(
           source.is_pinned ? detour.read({pinned[taken++].key, source.bytes}) : source.snapshot));
     }
-    TORCH_CHECK(run_as_first_called(rerun, body, context), "the block failed");
+    abi::Outcome outcome = run_as_first_called(rerun, body, context);
+    TORCH_CHECK_WITH(OutOfMemoryError, outcome != abi::Outcome::OutOfMemory, "the block failed");
+    TORCH_CHECK(outcome == abi::Outcome::Returned, "the block failed");
     rerun.inputs.clear();
     // A result gives its memory away, so it must be nobody else's.
     for (c10::Storage& result : rerun.results) {
@@ -312,15 +327,18 @@ void note_block_op(const at::RecordFunction& call, const Operator& op) {
 }
 
 void note_block_results(const Storages& results) {
-  blocks::Call* running = blocks::running;
-  if (!running || running->lists_weights) return;
-  for (abi::Storage made : results) running->listed.insert(made.key);
+  if (!blocks::running) return;
+  for (abi::Storage made : results) blocks::running->own.insert(made.key);
 }
 
-void note_block_write(abi::Storage storage) {
+void note_block_write(const at::RecordFunction& call, const c10::Storage& storage) {
   blocks::Call* running = blocks::running;
-  if (running && running->listed.contains(storage.key) == running->lists_weights) {
+  if (!running) return;
+  const void* key = storage.unsafeGetStorageImpl();
+  if (running->guarded.contains(key)) {
     running->is_repeatable = false;
+  } else if (!running->own.contains(key) && !running->gathers_weights && !may_allocate_unseen(call)) {
+    running->strangers.push_back(storage.getWeakStorageImpl());
   }
 }
 

@@ -15,9 +15,12 @@ struct BlockOffer {
   Tensors inputs, state;
   // What the call reads in place, and must not write.
   Tensors weights;
-  // If not, it must write nothing that it has not made.
-  bool lists_weights;
+  // If not, it must write nothing but its state and what it has made.
+  bool gathers_weights;
 };
+
+enum class Outcome : uint8_t { Returned, Failed, OutOfMemory };
+using BlockBody = Outcome (*)(void* context);
 
 // A `block` is the caller's, until it gives it to the manual table's `destroy`.
 struct BlockTable {
@@ -29,8 +32,7 @@ struct BlockTable {
   Error (*close)(Tensors outputs, Storage* storages, bool* is_repeatable);
   // `results` has a size for each position that is wanted, and gets a pinned storage there.
   Error (*rerun)(void* block, int64_t stream, const Storage* pinned, size_t count, Storage* results,
-                 size_t result_count, bool (*body)(void* context), void* context,
-                 bool* ran_out_of_memory);
+                 size_t result_count, BlockBody body, void* context, bool* ran_out_of_memory);
   // During `body`: one of the inputs and the state, counted together.
   Error (*lend)(size_t index, at::Tensor* into);
   // Calls `wait` without Python's lock.

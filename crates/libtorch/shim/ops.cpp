@@ -128,6 +128,11 @@ void on_end(const at::RecordFunction& call, at::ObserverContext*) {
 
 bool is_between_ops() { return !opaque.call && !custom_function; }
 
+bool may_allocate_unseen(const at::RecordFunction& call) {
+  return (opaque.is_op && opaque.call != &call) ||
+         (custom_function && std::string_view(custom_function->name()) == "CompiledFunction");
+}
+
 at::RecordFunctionCallback op_watcher() {
   return at::RecordFunctionCallback(on_begin, on_end)
       .needsInputs(true)

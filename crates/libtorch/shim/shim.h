@@ -138,7 +138,7 @@ std::unique_ptr<torch::autograd::SavedVariableHooks> make_rerun_save();
 abi::Place count_block_save();
 void note_block_op(const at::RecordFunction& call, const Operator& op);
 void note_block_results(const Storages& results);
-void note_block_write(abi::Storage storage);
+void note_block_write(const at::RecordFunction& call, const c10::Storage& storage);
 // A custom function saves last of all, so its end gives the places of saves that are found later.
 void note_function_end(const at::RecordFunction& call);
 abi::Place place_of_function_save(uint64_t function, uint32_t saves_from_here);
@@ -149,6 +149,8 @@ void guard_collectives();
 
 // ops.cpp
 bool is_between_ops();
+// Whether this op is inside compiled code or a custom operator, whose buffers no reported op makes.
+bool may_allocate_unseen(const at::RecordFunction& call);
 at::RecordFunctionCallback op_watcher();
 
 // saves.cpp

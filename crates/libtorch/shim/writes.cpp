@@ -58,7 +58,7 @@ void announce_writes(Step* step, const at::RecordFunction& call, const Operator*
     const c10::Storage& storage = tensor.unsafeGetTensorImpl()->unsafe_storage();
     if (!is_dense(tensor) || !storage) return;
     abi::Storage written = {storage.unsafeGetStorageImpl(), storage.nbytes()};
-    if (op) note_block_write(written);
+    if (op) note_block_write(call, storage);
     abi::Error error = rust->overwriting(step ? step->listener : nullptr, written, op != nullptr);
     if (step) step->latch(error);
   };

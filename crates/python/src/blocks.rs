@@ -9,21 +9,15 @@ use pyo3::exceptions::{PyException, PyMemoryError};
 use pyo3::prelude::*;
 
 use crate::errors::from_session;
+use crate::tensors::implementations;
 
 /// `torch.Tensor`s, each with the pointer that an `at::Tensor` consists of.
 struct Tensors<'py>(Vec<(Bound<'py, PyAny>, usize)>);
 
 impl<'py> Tensors<'py> {
-    fn new(tensors: Vec<Bound<'py, PyAny>>) -> PyResult<Self> {
-        let locate = |tensor: Bound<'py, PyAny>| {
-            let implementation = tensor.getattr("_cdata")?.extract()?;
-            Ok((tensor, implementation))
-        };
-        tensors
-            .into_iter()
-            .map(locate)
-            .collect::<PyResult<_>>()
-            .map(Self)
+    fn new(py: Python<'py>, tensors: Vec<Bound<'py, PyAny>>) -> PyResult<Self> {
+        let pointers = implementations(py, &tensors)?;
+        Ok(Self(tensors.into_iter().zip(pointers).collect()))
     }
 
     #[allow(unsafe_code)]
@@ -43,7 +37,7 @@ impl Call {
     #[allow(unsafe_code)]
     fn call_again(&self, py: Python<'_>, inputs: &BlockInputs) -> PyResult<()> {
         let blanks = self.0.bind(py).call_method0("blanks")?;
-        for (index, blank) in Tensors::new(blanks.extract()?)?
+        for (index, blank) in Tensors::new(py, blanks.extract()?)?
             .lend()
             .into_iter()
             .enumerate()
@@ -89,18 +83,21 @@ pub(crate) fn call_block<'py>(
     inputs: Vec<Bound<'py, PyAny>>,
     state: Vec<Bound<'py, PyAny>>,
     weights: Vec<Bound<'py, PyAny>>,
+    gathers_weights: bool,
     run: &Bound<'py, PyAny>,
 ) -> PyResult<Bound<'py, PyAny>> {
+    let py = call.py();
     let (inputs, state, weights) = (
-        Tensors::new(inputs)?,
-        Tensors::new(state)?,
-        Tensors::new(weights)?,
+        Tensors::new(py, inputs)?,
+        Tensors::new(py, state)?,
+        Tensors::new(py, weights)?,
     );
     let offer = BlockOffer {
         name,
         inputs: &inputs.lend(),
         state: &state.lend(),
-        weights: Some(&weights.lend()),
+        weights: &weights.lend(),
+        gathers_weights,
     };
     let body = Arc::new(Call(call.clone().unbind()));
     let running = blocks::begin(offer, body).map_err(from_session)?;
@@ -108,8 +105,9 @@ pub(crate) fn call_block<'py>(
         .as_ref()
         .is_some_and(|running| running.is_captured());
     let (result, outputs) = run.call1((is_captured,))?.extract()?;
-    if let Some(running) = running {
-        (running.end(&Tensors::new(outputs)?.lend()))
+    // With no outputs the call cannot be repeated, which dropping it reports.
+    if let (Some(running), Some(outputs)) = (running, outputs) {
+        (running.end(&Tensors::new(py, outputs)?.lend()))
             .map_err(|error| from_session(error.into()))?;
     }
     Ok(result)

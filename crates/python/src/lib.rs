@@ -9,6 +9,7 @@ mod manual;
 mod messages;
 mod planning;
 mod session;
+mod tensors;
 
 use pyo3::prelude::*;
 

@@ -10,6 +10,7 @@ use ebbtide_libtorch::manual::{TensorRef, TensorSlot};
 use pyo3::prelude::*;
 
 use crate::errors::from_session;
+use crate::tensors::implementations;
 
 /// Lends a `torch.Tensor` to `work`, which runs without the GIL.
 #[allow(unsafe_code)]
@@ -17,7 +18,7 @@ fn with_tensor<T: Send>(
     tensor: &Bound<'_, PyAny>,
     work: impl FnOnce(TensorRef<'_>) -> Result<T, ebbtide::Error> + Send,
 ) -> PyResult<T> {
-    let mut implementation: usize = tensor.getattr("_cdata")?.extract()?;
+    let mut implementation = implementations(tensor.py(), std::slice::from_ref(tensor))?[0];
     // SAFETY: an `at::Tensor` is one pointer to its implementation, which the Python object keeps
     // alive. `_saved.py` passes only plain tensors.
     let borrowed = unsafe { TensorRef::new((&raw mut implementation).cast()) };

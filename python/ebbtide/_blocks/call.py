@@ -13,6 +13,9 @@ from .. import _native
 from . import sharding
 from .arguments import Arguments, UnrepeatableError, tensors_in
 from .state import ModuleState, RandomState
+from .undo import undoing_changes
+
+_CONTAINERS = (dict, list, tuple)
 
 _log = logging.getLogger("ebbtide")
 
@@ -48,25 +51,31 @@ class Call:
         self._arguments = Arguments((args, kwargs), number)
         inputs = len(tensors)
         self._buffers = [
-            (module, name, number(_plain(buffer)))
+            {
+                name: None if buffer is None else number(_plain(buffer))
+                for name, buffer in module._buffers.items()
+            }
             for module in self._modules
-            for name, buffer in module._buffers.items()
-            if buffer is not None
         ]
-        weights = [*self._arguments.weights, *self._weights()]
 
-        def run(is_captured: bool) -> tuple[Any, list[torch.Tensor]]:
+        def run(is_captured: bool) -> tuple[Any, list[torch.Tensor] | None]:
             if is_captured:
                 self._likenesses = [_Likeness(tensor) for tensor in tensors]
                 self._module_state = ModuleState(self._modules)
                 self._random_state = RandomState()
             result = self._target(*args, **kwargs)
-            if is_captured:
-                self._random_state.end()
+            if is_captured and not self._random_state.end():
+                return result, None
             return result, list(tensors_in(result))
 
         return lambda: _native.call_block(
-            self, self._path, tensors[:inputs], tensors[inputs:], weights, run
+            self,
+            self._path,
+            tensors[:inputs],
+            tensors[inputs:],
+            self._weights(),
+            sharding.has_sharded(self._modules),
+            run,
         )
 
     def blanks(self) -> list[torch.Tensor]:
@@ -89,6 +98,7 @@ class Call:
             with (
                 self._module_state.reinstated(),
                 self._random_state.reinstated(),
+                undoing_changes(self._modules, self._weights()),
                 self._with_buffers(copies),
             ):
                 self._target(*args, **kwargs)
@@ -98,39 +108,47 @@ class Call:
             _log.info("ebbtide: block %s cannot be rerun: %s", self._path, error)
             raise
 
-    def _weights(self) -> Iterator[torch.Tensor]:
+    def _weights(self) -> list[torch.Tensor]:
+        """The tensors that the modules hold, bare or in a container, less buffers."""
+        held: list[Any] = [*self._arguments.weights]
         for module in self._modules:
-            for value in (*module._parameters.values(), *vars(module).values()):
-                if issubclass(type(value), torch.Tensor):
-                    yield value
+            for name, value in vars(module).items():
+                if not isinstance(value, _CONTAINERS):
+                    held.append(value)
+                elif value and name != "_buffers":
+                    held.extend(value.values() if isinstance(value, dict) else value)
+        return [item for item in held if issubclass(type(item), torch.Tensor)]
 
     @contextlib.contextmanager
     def _with_buffers(self, copies: list[torch.Tensor]) -> Iterator[None]:
-        present = [(module, module._buffers.copy()) for module in self._modules]
-        try:
-            for module, name, number in self._buffers:
-                module._buffers[name] = copies[number]
+        with contextlib.ExitStack() as later:
+            for module, numbers in zip(self._modules, self._buffers, strict=True):
+                buffers = module._buffers
+                for name, live in list(buffers.items()):
+                    later.callback(buffers.__setitem__, name, live)
+                    if name not in numbers:
+                        del buffers[name]
+                for name, number in numbers.items():
+                    buffers[name] = None if number is None else copies[number]
             yield
-        finally:
-            for module, buffers in present:
-                if module._buffers:
-                    module._buffers.clear()
-                    module._buffers.update(buffers)
 
 
 class _Likeness:
     """What code may ask of a tensor, beyond its layout and its values."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
-        self._dtype, self._device = tensor.dtype, tensor.device
-        self._needs_gradient = tensor.requires_grad
+        with torch._C.DisableTorchFunction():
+            self._dtype, self._device = tensor.dtype, tensor.device
+            self._needs_gradient = tensor.requires_grad
         self._attributes = vars(tensor).copy()
 
     def blank(self) -> torch.Tensor:
-        return torch.empty(0, dtype=self._dtype, device=self._device)
+        with torch._C.DisableTorchFunction():
+            return torch.empty(0, dtype=self._dtype, device=self._device)
 
     def apply(self, copy: torch.Tensor) -> None:
-        copy.requires_grad_(self._needs_gradient)
+        with torch._C.DisableTorchFunction():
+            copy.requires_grad_(self._needs_gradient)
         vars(copy).update(self._attributes)
 
 

@@ -44,7 +44,7 @@ def _is_compiler(module: nn.Module) -> bool:
 
 
 def _source(module: nn.Module) -> nn.Module:
-    return module._modules.get("_orig_mod") or module
+    return module.get_submodule("_orig_mod") if _is_compiler(module) else module
 
 
 def _tidy(path: str, module: nn.Module) -> str:

@@ -5,6 +5,10 @@ from typing import Any
 from torch import nn
 
 
+def has_sharded(modules: list[nn.Module]) -> bool:
+    return any(hasattr(type(module), "_get_fsdp_state") for module in modules)
+
+
 def require_gathered(modules: list[nn.Module]) -> None:
     """Raise unless FSDP's hooks on these modules would do nothing."""
     for module in modules:

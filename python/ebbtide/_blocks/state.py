@@ -4,6 +4,7 @@ import contextlib
 import pickle
 import random
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -11,10 +12,7 @@ from torch import nn
 
 
 class ModuleState:
-    """Each module's attributes, such as ``training``, and which weights are frozen.
-
-    It is shallow: what a call does to a list or another object is done again.
-    """
+    """Each module's attributes, such as ``training``, and which weights are frozen."""
 
     def __init__(self, modules: list[nn.Module]) -> None:
         self._attributes = [(module, vars(module).copy()) for module in modules]
@@ -61,9 +59,10 @@ class RandomState:
             )
         self._states = [(read, write, read()) for read, write in sources]
 
-    def end(self) -> None:
-        """Those that the call did not use are left alone: another thread may."""
+    def end(self) -> bool:
+        """Say whether those that changed can be set back: no other thread may draw."""
         self._states = [entry for entry in self._states if entry[0]() != entry[2]]
+        return not self._states or threading.active_count() == 1
 
     @contextlib.contextmanager
     def reinstated(self) -> Iterator[None]:

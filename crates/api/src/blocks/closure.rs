@@ -67,7 +67,8 @@ pub fn block<const INPUTS: usize, T: BlockOutputs>(
         name,
         inputs: &inputs.map(tensors::lend),
         state: &[],
-        weights: None,
+        weights: &[],
+        gathers_weights: false,
     };
     let running = super::begin(offer, body.clone())?;
     let result = body.function.lock()(inputs);

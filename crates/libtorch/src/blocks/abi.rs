@@ -29,7 +29,14 @@ pub(crate) struct Offer<'a> {
     pub(crate) inputs: Tensors<'a>,
     pub(crate) state: Tensors<'a>,
     pub(crate) weights: Tensors<'a>,
-    pub(crate) lists_weights: bool,
+    pub(crate) gathers_weights: bool,
+}
+
+#[repr(u8)]
+pub(crate) enum Outcome {
+    Returned,
+    Failed,
+    OutOfMemory,
 }
 
 #[repr(C)]
@@ -45,7 +52,7 @@ pub(crate) struct BlockTable {
         usize,
         *mut Storage,
         usize,
-        unsafe extern "C" fn(*mut c_void) -> bool,
+        unsafe extern "C" fn(*mut c_void) -> Outcome,
         *mut c_void,
         &mut bool,
     ) -> Status,

@@ -26,9 +26,11 @@ pub struct BlockOffer<'a> {
     pub inputs: &'a [TensorRef<'a>],
     /// Tensors that it may update, such as running statistics. They count on from `inputs`.
     pub state: &'a [TensorRef<'a>],
-    /// The other tensors that it reads. A call that writes one is not rerun. With `None`, neither is
-    /// one that writes any tensor that it has not made.
-    pub weights: Option<&'a [TensorRef<'a>]>,
+    /// Other tensors that it is known to read. A write to one is noticed even in compiled code.
+    pub weights: &'a [TensorRef<'a>],
+    /// Whether it fills buffers with its weights, which a rerun will find full. Otherwise a call
+    /// that writes more than its state and what it has made is not rerun.
+    pub gathers_weights: bool,
 }
 
 /// A call that is running. Dropping it says that the call failed.
@@ -58,8 +60,8 @@ impl TorchDevice {
         let tensors = abi::Offer {
             inputs: offer.inputs.into(),
             state: offer.state.into(),
-            weights: offer.weights.unwrap_or_default().into(),
-            lists_weights: offer.weights.is_some(),
+            weights: offer.weights.into(),
+            gathers_weights: offer.gathers_weights,
         };
         let mut pinned = vec![Storage::NONE; offer.inputs.len() + offer.state.len()];
         let (shim, mut pointer, mut call, mut count) = (shared.shim, ptr::null_mut(), 0, 0);

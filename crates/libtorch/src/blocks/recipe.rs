@@ -9,6 +9,7 @@ use std::sync::Arc;
 use ebbtide_ir::{Bytes, StorageRef};
 use ebbtide_residency::{DeviceError, Recipe, RecipeError};
 
+use super::abi::Outcome;
 use crate::abi::{Storage, Stream};
 use crate::manual::{Object, TensorSlot};
 use crate::reruns::Shared;
@@ -95,7 +96,7 @@ struct Run<'a> {
     failure: Option<RecipeError>,
 }
 
-unsafe extern "C" fn run_body(run: *mut c_void) -> bool {
+unsafe extern "C" fn run_body(run: *mut c_void) -> Outcome {
     // SAFETY: this is the `Run` that `run_for` lent to the shim.
     let Run { captured, failure } = unsafe { &mut *run.cast::<Run<'_>>() };
     let inputs = BlockInputs {
@@ -106,7 +107,11 @@ unsafe extern "C" fn run_body(run: *mut c_void) -> bool {
     *failure = catch_unwind(AssertUnwindSafe(|| captured.body.rerun(&inputs)))
         .unwrap_or_else(panicked)
         .err();
-    failure.is_none()
+    match failure {
+        None => Outcome::Returned,
+        Some(RecipeError::OutOfMemory(_)) => Outcome::OutOfMemory,
+        Some(_) => Outcome::Failed,
+    }
 }
 
 impl Recipe for Captured {
