@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 from torch import nn
 
@@ -18,7 +19,7 @@ def read_choice(blocks: object) -> Choice:
         if blocks == "auto":
             return None
         raise ValueError(f"blocks is {blocks!r}; {remedy}")
-    entries = list(blocks) if isinstance(blocks, Iterable) else [blocks]
+    entries: list[Any] = list(blocks) if isinstance(blocks, Iterable) else [blocks]
     for entry in entries:
         if not issubclass(entry if isinstance(entry, type) else type(entry), nn.Module):
             raise TypeError(f"blocks has {entry!r}; {remedy}")

@@ -55,7 +55,7 @@ class _Bindings:
 
 
 def _place(tensor: torch.Tensor) -> tuple[object, ...]:
-    storage = torch._C._storage_address(tensor)
+    storage = torch._C._storage_address(tensor)  # type: ignore[attr-defined]
     return storage, tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
 
 
