@@ -201,7 +201,7 @@ fn a_skipped_region_may_vary_but_under_strict_nothing_else_may() {
 #[test]
 fn bad_settings_are_refused_with_the_value_and_the_remedy() {
     for (config, expected) in [
-        (OffloadConfig::new(), "set max_resident_activation_mb"),
+        (config().max_memory("22GiB"), "max_resident_activation_mb"),
         (
             config().max_resident_activation_mb(-1.0),
             "max_resident_activation_mb is -1; give",
