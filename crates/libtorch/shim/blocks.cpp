@@ -33,6 +33,11 @@ struct Operand {
   caffe2::TypeMeta dtype;
 };
 
+struct RandomState {
+  c10::Device device;
+  at::Generator generator;
+};
+
 struct Block final : manual::Object {
   explicit Block(c10::Device device) : device(device) {}
 
@@ -42,7 +47,7 @@ struct Block final : manual::Object {
   std::vector<Source> sources;
   std::vector<Operand> operands;
   // The default generators before the call. None, if setting them back would disturb a thread.
-  std::vector<at::Generator> random_states;
+  std::vector<RandomState> random_states;
 };
 
 // The call that is running for the first time on this thread.
@@ -98,9 +103,9 @@ at::Tensor state_of(at::Generator generator) {
   return generator.get_state();
 }
 
-bool has_drawn_since(const at::Generator& before) {
-  const at::Generator& now = at::globalContext().defaultGenerator(before.device());
-  return !state_of(before).equal(state_of(now));
+bool has_drawn_since(const RandomState& before) {
+  const at::Generator& now = at::globalContext().defaultGenerator(before.device);
+  return !state_of(before.generator).equal(state_of(now));
 }
 
 // Nothing here is the step's work, so none of it is reported.
@@ -154,7 +159,7 @@ abi::Error open(const abi::BlockOffer* offer, void** made, uint32_t* number, abi
     for (c10::Device device : {c10::Device(c10::kCPU), step->device}) {
       at::Generator generator = at::globalContext().defaultGenerator(device);
       std::lock_guard lock(generator.mutex());
-      block->random_states.push_back(generator.clone());
+      block->random_states.push_back({device, generator.clone()});
       if (step->device.is_cpu()) break;
     }
     *number = call->next_save.call;
@@ -228,7 +233,7 @@ abi::Outcome run_as_first_called(Rerun& rerun, abi::BlockBody body, void* contex
   at::ThreadLocalStateGuard thread_state(rerun.block.thread_state);
   at::set_record_function_tls_(observers);
   std::list<Rewind> rewinds;
-  for (const at::Generator& state : rerun.block.random_states) rewinds.emplace_back(state.device(), state);
+  for (const auto& [device, state] : rerun.block.random_states) rewinds.emplace_back(device, state);
   auto restore = c10::make_scope_exit([region = std::exchange(manual::region, nullptr),
                                        outer = std::exchange(rerunning, &rerun),
                                        caches = at::autocast::is_autocast_cache_enabled()] {
