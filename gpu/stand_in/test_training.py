@@ -1,6 +1,9 @@
 """Training keeps its bits, however the device's engines interleave."""
 
+import dataclasses
+
 import driver
+import programs
 import pytest
 import streams
 import torch
@@ -53,6 +56,34 @@ def test_the_allocator_agrees_that_the_budget_is_kept(planner):
     one_checksum = 0 if planner == "overlap" else 48 * 1024
     budget = session.config.max_resident_activation_mb * 2**20
     assert meter.peaks[-1] <= budget + one_checksum
+
+
+@pytest.mark.parametrize("planner", ["recompute", "joint"])
+@pytest.mark.parametrize("program", [RESIDUAL, FUSED])
+def test_plans_come_to_leave_room_for_their_checksums(program, planner, monkeypatch):
+    # At the usual size, checksums would take more than any margin may.
+    monkeypatch.setattr(programs, "ROWS", 8 * programs.ROWS)
+    program = dataclasses.replace(program, steps=6)
+    session = program.session(0.4, planner=planner)
+    program.train(meter := Meter(scope=session))
+    assert session.stats().recomputed_bytes > 0
+    assert max(meter.peaks[-2:]) <= session.stats().budget_bytes
+
+
+def test_an_earlier_record_does_not_inflate_the_peak_of_a_blocks_rerun(monkeypatch):
+    monkeypatch.setattr(programs, "ROWS", 8 * programs.ROWS)
+    program = dataclasses.replace(FUSED, steps=5)
+    session, peaks = program.session(0.3, planner="recompute"), []
+
+    def set_a_record_before_the_last_step():
+        peaks.append(session.stats().peak_resident_bytes)
+        torch.cuda.reset_peak_memory_stats()
+        if len(peaks) == program.steps - 1:
+            torch.empty(program.plain[1], dtype=torch.uint8, device="cuda")
+
+    program.train(session, set_a_record_before_the_last_step)
+    assert session.stats().recomputed_bytes > 0
+    assert peaks[-1] <= 1.02 * peaks[-2]
 
 
 @pytest.mark.parametrize("named", ["cuda:1", None])

@@ -87,6 +87,7 @@ impl TorchDevice {
                 saves: Mutex::default(),
                 sink: Mutex::default(),
                 fingerprints: Mutex::default(),
+                has_rerun_a_block: AtomicBool::new(false),
             })),
             is_watching_ops: AtomicBool::new(true),
             moves_any_block: false,
@@ -183,7 +184,9 @@ impl TorchDevice {
         // A failed reading leaves the last one standing.
         let _ = (self.shim.0.device_usage)(self.id.index(), &mut now);
         let last = std::mem::replace(&mut *last_reading.lock(), now);
-        let peak = cuda_peak_between(last, now, self.is_watching_ops.load(Relaxed));
+        let spans_a_block = self.reruns.0.has_rerun_a_block.swap(false, Relaxed);
+        let is_within_one_op = self.is_watching_ops.load(Relaxed) && !spans_a_block;
+        let peak = cuda_peak_between(last, now, is_within_one_op);
         Usage::new(Bytes(now.allocated), Bytes(peak))
     }
 }

@@ -106,7 +106,8 @@ impl Engine {
         }
         let recorder = running.recorder.as_ref().filter(|_| running.checks);
         let afresh = recorder.map(|recorder| self.recorded_kind(recorder, terms, measured));
-        let next = match kind.corrected(afresh, *scale, measured) {
+        let unforeseen = self.unforeseen(running, &fit, measured);
+        let next = match kind.corrected(afresh, *scale, measured, unforeseen) {
             Some((new, scale)) => self.fit(new.succeeding(&fit.plan), scale)?,
             None => match self.without_banned_ops(kind) {
                 Some(new) => self.fit(new, *scale)?,
@@ -136,6 +137,19 @@ impl Engine {
         state.repertoire.note_replay(kind, next, fits);
         drop(state);
         self.review(kind, (floor, &trace), terms, measured)
+    }
+
+    /// Where allocations are announced the pager makes room for what a plan misses. Elsewhere
+    /// that shows only as a step over its budget, and the next plan has to leave it room.
+    fn unforeseen(&self, running: &Running, fit: &Fit, measured: &Measurements) -> Bytes {
+        let is_the_plans_fault = measured.peak > running.terms.budget
+            && running.watch == Watch::Ops
+            && measured.fault.is_none()
+            && !self.pager.residency().device().announces_allocations();
+        match is_the_plans_fault {
+            true => (measured.peak).saturating_sub(fit.scale.apply(fit.plan.peak_bytes())),
+            false => Bytes::ZERO,
+        }
     }
 
     fn fit(&self, kind: Kind, scale: Scale) -> Result<Fit, PlanError> {

@@ -29,6 +29,8 @@ const MOST_PLANS: usize = 48;
 
 /// The margin grows in steps of this, so that corrections soon end.
 const MARGIN_STEP: Bytes = Bytes::mib(2);
+/// One odd step must not cost every later plan more than this share of the budget.
+const BUDGET_PER_UNFORESEEN: u64 = 8;
 
 pub(super) struct Kind {
     pub(super) trace: Arc<Trace>,
@@ -41,7 +43,7 @@ pub(super) struct Kind {
     pub(super) peak: Bytes,
     pub(super) held: Bytes,
     floor: Option<Floor>,
-    /// Kept out of the planner's budget, for fragmentation and overhead.
+    /// Kept out of the planner's budget, for fragmentation, overhead and whatever plans miss.
     margin: Bytes,
     link: f64,
     plans: Mutex<FxHashMap<Scale, Timed>>,
@@ -290,11 +292,14 @@ impl Kind {
 
     /// What to plan from instead, after a step that followed this kind at `scale` and may have
     /// been recorded `afresh`, and at which scale. It is `None` if this kind is still right.
+    ///
+    /// `unforeseen` is what took the step over its budget, beyond its plan's peak.
     pub(super) fn corrected(
         &self,
         afresh: Option<Self>,
         scale: Scale,
         measured: &Measurements,
+        unforeseen: Bytes,
     ) -> Option<(Self, Scale)> {
         let afresh = afresh.map(|new| new.seen_as(new.views.like(&self.views)));
         // Each change means a new plan and new trials, so it allows for some more growth.
@@ -302,6 +307,8 @@ impl Kind {
             needed if needed > self.margin => margin_for(measured.waste + Bytes(needed.0 / 8)),
             _ => self.margin,
         };
+        let most = Bytes(self.target.budget.0 / BUDGET_PER_UNFORESEEN);
+        let margin = margin.max(most.min(unforeseen + Bytes(unforeseen.0 / 8)));
         let sizes_differ =
             |old, new: Bytes| differ(scale.apply(old).0 as f64, new.0 as f64, MEMORY_TOLERANCE);
         let seconds = self.trace.unmanaged_seconds() * scale.factor();
