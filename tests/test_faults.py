@@ -102,6 +102,14 @@ def usage():
     return status_mib("VmRSS"), threads, files
 
 
+def assert_no_leak(before, after, slack_mib):
+    """A new plan may take or give back one spill file."""
+    memory, threads, files = (
+        now - then for now, then in zip(after, before, strict=True)
+    )
+    assert memory < slack_mib and threads <= 0 and files <= 1, (before, after)
+
+
 @contextlib.contextmanager
 def one_warning(match):
     with warnings.catch_warnings(record=True) as caught:
@@ -256,13 +264,11 @@ def test_ctrl_c_and_exceptions_propagate_and_leak_nothing(phase):
             broken_step(managed, strike, error)
             assert managed.mode == mode
             assert_steps_work(managed, model, expected)
-        memory, *handles = usage()
+        before = usage()
         for _ in range(4):
             broken_step(managed, strike, error)
         assert_steps_work(managed, model, expected)
-        memory_after, *handles_after = usage()
-        assert memory_after < memory + 8, (memory, memory_after)
-        assert handles_after == handles
+        assert_no_leak(before, usage(), slack_mib=8)
 
 
 @in_own_process
@@ -454,7 +460,4 @@ def test_memory_threads_and_files_stay_flat_over_2000_steps():
             assert moved_bytes(managed.stats()) > 0
         return usage()
 
-    memory, *handles = train(200)
-    memory_after, *handles_after = train(2000)
-    assert memory_after < memory + 1, (memory, memory_after)
-    assert handles_after == handles
+    assert_no_leak(train(200), train(2000), slack_mib=1)

@@ -201,7 +201,13 @@ class ThreeDimensionalMatmul(AutocastInBackwardOnly):
     ],
 )
 def test_reruns_alone_hold_the_budget(program):
-    twins = Twins(program)
+    class Deeper(program):
+        """Reruns alone suffice even if the process's overhead takes all that it may."""
+
+        depth = program.depth + 16
+        budget_mb = program.budget_mb + 13
+
+    twins = Twins(Deeper)
     stats = twins.settle()
     assert True in twins.rerunnable(program.witness)
     assert stats.recomputed_bytes >= 10 * MIB
