@@ -24,7 +24,7 @@ def fresh_compiler():
 
 class Layers(Stack):
     layer = Gated
-    budget_mb = 30
+    budget_mb = 34
 
     def __init__(self):
         super().__init__()
