@@ -27,6 +27,8 @@ fn compile_shim(libtorch: &ebbtide_build::Libtorch) {
         "_GLIBCXX_USE_CXX11_ABI",
         if libtorch.cxx11_abi { "1" } else { "0" },
     );
+    // The shim leaves empty members out of its initialisers on purpose.
+    build.flag("-Wno-missing-field-initializers");
     build.file("shim/shim.cpp").compile("ebbtide_shim");
     println!(
         "cargo::rustc-link-search=native={}",
