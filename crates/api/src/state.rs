@@ -33,9 +33,6 @@ const FIRST_PATIENCE: u32 = 16;
 const BACKOFF: u32 = 4;
 /// The limit counts as held within one part in this many.
 pub(crate) const LIMIT_PER_TOLERANCE: u64 = 100;
-/// Paged state fills all the room that it has. In RAM it leaves one part in this many, because the
-/// rest of the process grows between two looks at it.
-const ROOM_PER_SLACK: u64 = 32;
 
 pub(crate) struct StateKeeper {
     shim: Shim,
@@ -155,13 +152,7 @@ impl StateKeeper {
     }
 
     fn hold(&self, books: &mut Books, device: DeviceId, reading: &Reading) -> Result<(), Error> {
-        let (limit, mut set_aside) = (reading.ceiling.limit, reading.set_aside);
-        if let Some(hold @ Hold::Ram(_)) = books.hold()
-            && let Some(pager) = hold.running_pager()
-        {
-            let room = (pager.figures().resident.0).saturating_add_signed(hold.free());
-            set_aside += Bytes(room / ROOM_PER_SLACK).saturating_sub(UNSEEN_RAM);
-        }
+        let (limit, set_aside) = (reading.ceiling.limit, reading.set_aside);
         (books.limit, books.set_aside) = (limit, set_aside);
         if books.hold().is_none() {
             books.holds = vec![match device {
@@ -326,8 +317,11 @@ impl StateKeeper {
         if reading.too_low.is_some() {
             books.check(&pager).inspect_err(|_| books.holds.clear())?;
         }
-        pager.make_room(Bytes::ZERO);
         let hold = books.hold().expect("it has just been made");
+        match hold {
+            Hold::Ram(hold) => hold.make_room(),
+            Hold::Gpu(_) => _ = pager.make_room(Bytes::ZERO),
+        }
         let Figures { resident, away, .. } = pager.figures();
         let room = Bytes(resident.0.saturating_add_signed(hold.free()));
         let for_state = pager.working_memory().min(resident + away);

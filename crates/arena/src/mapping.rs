@@ -153,6 +153,13 @@ pub(crate) fn page_out(addresses: &Range<usize>) {
     let _ = unsafe { mm::madvise(start, addresses.len(), Advice::LinuxPageOut) };
 }
 
+/// Gives writable pages memory of their own, as a write would. Linux before 5.14 cannot.
+pub(crate) fn populate(addresses: &Range<usize>) {
+    let start = ptr::with_exposed_provenance_mut(addresses.start);
+    // SAFETY: this advice changes no contents, whatever is mapped there.
+    let _ = unsafe { mm::madvise(start, addresses.len(), Advice::LinuxPopulateWrite) };
+}
+
 impl Drop for Mapping {
     fn drop(&mut self) {
         // SAFETY: this is the range that `reserve` mapped, and blocks end with their arena.

@@ -9,6 +9,7 @@ use std::ops::Range;
 
 use super::{Arena, Block, LARGE_ALIGNMENT, LARGE_BLOCK, State};
 use crate::keeper::Keeper;
+use crate::mapping::PAGE;
 use crate::resident::READING_LIFE;
 use crate::written::written_pages;
 use crate::{mapping, signal};
@@ -112,6 +113,7 @@ impl Arena {
             return false;
         };
         state.guests.insert(address, address + size);
+        (state.mapped_reads.foreign).retain(|it| it.end <= pages.start || pages.end <= it.start);
         let block = state.enter(address, size);
         (block.serial, block.is_lasting) = (0, is_lasting);
         state.pages.guests += pages.len();
@@ -203,6 +205,20 @@ impl Arena {
             keeper.cap = cap;
             keeper.note(pages, mapping);
         });
+    }
+
+    /// Gives memory to a huge page's worth of a paged block, from `offset` on, and says where the
+    /// rest starts. It leaves a block alone that is moving or has a copy.
+    pub fn back_paged(&self, address: usize, offset: usize) -> Option<usize> {
+        let state = self.lock();
+        let block = state.blocks.get(&address).filter(|it| it.is_paged)?;
+        let (pages, _) = self.extent(address, block.size)?;
+        let (start, next) = (pages.start + offset, offset + PAGE);
+        if start >= pages.end || state.claims.contains_key(&address) {
+            return None;
+        }
+        mapping::populate(&(start..pages.end.min(start + PAGE)));
+        (next < pages.len()).then_some(next)
     }
 
     /// Has the pages of a mapped file of the program's returned too, after this read of them.

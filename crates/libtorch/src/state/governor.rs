@@ -18,6 +18,7 @@ use super::guests::Guests;
 use super::limit::LimitTerms;
 use super::loans::Loans;
 use super::older_weights::OlderWeights;
+use super::unbacked::Unbacked;
 use super::{adopt, finish_filling, inspect};
 use crate::gate::GateLease;
 use crate::ledger::Escape;
@@ -48,6 +49,7 @@ pub(super) struct Governor {
     pub(super) loans: Loans,
     guests: Guests,
     pub(super) older_weights: OlderWeights,
+    pub(super) unbacked: Unbacked,
     /// It is taken before the pager's lock.
     pub(super) control: Mutex<Control>,
 }
@@ -96,6 +98,7 @@ impl Governor {
                 loans: Loans::default(),
                 guests: Guests::default(),
                 older_weights: OlderWeights::default(),
+                unbacked: Unbacked::default(),
                 control: Mutex::default(),
             }));
             let _ = CURRENT.compare_exchange(seen, new, AcqRel, Acquire);
@@ -192,6 +195,7 @@ impl Governor {
         }
         control.tier_name.clone_from(&terms.tier_name);
         let older = arena.page_all(smallest, self.step_began.load(Relaxed));
+        self.unbacked.note(older.iter().map(|block| block.address));
         let gradients = control.gradients.drain(..);
         let gradients = gradients.filter_map(|address| arena.page(address, smallest, NO_STEP));
         (older.into_iter().chain(gradients)).for_each(|block| adopt(&pager, block, false));
@@ -315,6 +319,7 @@ impl Governor {
         })?;
         if block.is_new {
             adopt(pager, block, false);
+            self.unbacked.note([block.address]);
         }
         Some(StorageKey(block.address))
     }
@@ -395,6 +400,12 @@ impl Governor {
             arena().return_fragments();
             arena().trim_outside();
         }
+        self.back_new_blocks(pager);
+    }
+
+    pub(super) fn back_new_blocks(&self, pager: &StatePager) {
+        let make_room = || self.free() >= 0 || pager.make_room(Bytes::ZERO);
+        self.unbacked.back(arena(), make_room);
     }
 
     /// A write with no op gives a parked block memory, which it keeps until it has been brought back.

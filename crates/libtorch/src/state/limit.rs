@@ -103,6 +103,14 @@ impl RamLimit {
         }
     }
 
+    /// While state is paged, sends away what does not fit.
+    pub fn make_room(&self) {
+        if let Some(pager) = self.governor.pager() {
+            pager.make_room(Bytes::ZERO);
+            self.governor.back_new_blocks(&pager);
+        }
+    }
+
     /// Brings all state back, and watches it no more until the process outgrows its limit again.
     pub fn stop_paging(&self) {
         if let Some(pager) = self.governor.pager() {

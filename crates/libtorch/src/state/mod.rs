@@ -14,6 +14,7 @@ mod limit;
 mod loans;
 mod older_weights;
 mod only_parks;
+mod unbacked;
 
 use std::cell::RefCell;
 use std::ffi::c_void;
@@ -151,7 +152,9 @@ fn begin_use(
     };
     let operands: SmallVec<[_; 8]> = large.filter_map(find).collect();
     governor.reclaim_written(&pager);
-    Ok(Some(pager.begin_use(op, &operands)?))
+    let in_use = pager.begin_use(op, &operands)?;
+    governor.back_new_blocks(&pager);
+    Ok(Some(in_use))
 }
 
 /// Starts to page state, if this much more would not fit. Says how long the block may live.
@@ -175,6 +178,7 @@ pub(crate) fn note_allocation(address: usize, is_reload: bool) {
     let governor = Governor::get();
     if let Some(pager) = governor.pager() {
         let new = governor.new_state(address);
+        governor.unbacked.note(new.map(|_| address));
         finish_filling(new.map(|storage| pager.note_allocation(storage)));
         governor.keep_limit(&pager);
     }

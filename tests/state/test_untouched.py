@@ -1,0 +1,59 @@
+"""Tensors that have addresses, but get their memory only as they are touched."""
+
+import tempfile
+import time
+
+import safetensors.torch
+import torch
+from support import MIB
+from torch import nn
+
+from .harness import WIDTH, check, deep_mlp, digest, fit
+
+LARGE_MIB = 32
+LARGE_FLOATS = LARGE_MIB * MIB // 4
+# Longer than ebbtide remembers how large the rest of the process has been.
+PAUSE_SECONDS = 1.1
+
+
+def with_a_large_weight():
+    return nn.Sequential(deep_mlp(12), nn.Linear(WIDTH, LARGE_FLOATS // WIDTH))
+
+
+def fit_fused(scope, model):
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    return fit(scope, model, optimizer, steps=3)
+
+
+def load_code():
+    with torch.device("meta"):
+        with_a_large_weight()
+    fit_fused(torch.enable_grad(), deep_mlp(1))
+
+
+def from_a_checkpoint(start, checkpoint):
+    scope = start()
+    with torch.device("meta"):
+        model = with_a_large_weight()
+    model.load_state_dict(safetensors.torch.load_file(checkpoint), assign=True)
+    return fit_fused(scope, model)
+
+
+def test_weights_that_are_mapped_from_a_checkpoint():
+    with tempfile.NamedTemporaryFile(dir="/var/tmp") as file:
+        safetensors.torch.save_file(with_a_large_weight().state_dict(), file.name)
+        limit_mib = 4 * LARGE_MIB + 24
+        check(from_a_checkpoint, file.name, limit_mib=limit_mib, prepare=load_code)
+
+
+def filled_late(start):
+    scope, tables = start(), [torch.empty(LARGE_FLOATS) for _ in range(8)]
+    time.sleep(PAUSE_SECONDS)
+    for number, table in enumerate(reversed(tables)):
+        table.fill_(number)
+    with scope:
+        return [digest(table.sum() for table in tables)]
+
+
+def test_empty_tensors_that_are_filled_late():
+    check(filled_late, limit_mib=4 * LARGE_MIB)
