@@ -24,7 +24,7 @@ def main() -> None:
         ours.step()
     seconds = []
     for worker in (plain, ours):
-        worker.process.communicate()
+        worker.process.close()
         seconds.append(sum(step.seconds for step in worker.steps))
     row = {
         "budget_mib": args.budget_mb,

@@ -16,22 +16,22 @@ run, and whatever they change beyond it must be written.
 import argparse
 import contextlib
 import ctypes
-import json
+import functools
 import mmap
 import os
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Generator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 import zero3
+from apart import Apart
 from workloads import Workload, small_llama
 from yardstick import (
     KEEP_FREED_MEMORY,
@@ -103,6 +103,9 @@ def iterate(
     return ended - started, ended - update_started, bits
 
 
+Iterations = Generator[Iteration, None, None]
+
+
 def session_figures(scope: Any) -> Row:
     stats = scope.stats()
     return {
@@ -112,8 +115,7 @@ def session_figures(scope: Any) -> Row:
     }
 
 
-def serve(name: str, limit_mib: int, threads: int) -> None:
-    """Run an iteration for each line on standard input, and print its figures."""
+def iterations_of(name: str, limit_mib: int, threads: int) -> Iterations:
     transformers.logging.set_verbosity_error()
     torch.set_num_threads(threads)
     scope: Any = contextlib.nullcontext()
@@ -122,7 +124,7 @@ def serve(name: str, limit_mib: int, threads: int) -> None:
     tiny = with_lora(tiny) if name == "lora" else tiny
     iterate(tiny, torch.optim.AdamW(tiny.model.parameters()), scope)
     if limit_mib == DEEPSPEED:
-        return serve_deepspeed(name)
+        yield from deepspeeds_iterations(name)
     before = status_mib("VmRSS")
     if limit_mib:
         from ebbtide import OffloadConfig, OffloadSession
@@ -133,17 +135,15 @@ def serve(name: str, limit_mib: int, threads: int) -> None:
     trained = [it for it in workload.model.train().parameters() if it.requires_grad]
     trained_mib = sum(weight.nbytes for weight in trained) / MIB
     optimizer = torch.optim.AdamW(trained)
-    for _ in sys.stdin:
+    while True:
         seconds, update, bits = iterate(workload, optimizer, scope)
         peak = status_mib("VmHWM") - before
         moved = session_figures(scope) if limit_mib else {}
-        iteration = Iteration(seconds, update, peak, trained_mib, bits, **moved)
-        print(json.dumps(asdict(iteration)), flush=True)
+        yield Iteration(seconds, update, peak, trained_mib, bits, **moved)
 
 
-def serve_deepspeed(name: str) -> None:
+def deepspeeds_iterations(name: str) -> Iterations:
     """Its peak leaves out its own code, and the building of the model."""
-    answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # It logs to standard output.
     with tempfile.TemporaryDirectory() as folder:
         small = small_llama(width=32, depth=1, length=8, batch_size=1)
@@ -152,35 +152,25 @@ def serve_deepspeed(name: str) -> None:
         workload = WORKLOADS[name]()
         engine = zero3.engine_for(workload.model.train(), workload.batch_size, folder)
         Path("/proc/self/clear_refs").write_text("5")
-        for _ in sys.stdin:
+        while True:
             started = time.perf_counter()
             engine.backward(engine(**workload.batch(workload.batch_size)).loss)
             engine.step()
             seconds, peak = time.perf_counter() - started, status_mib("VmHWM") - before
-            iteration = Iteration(seconds, 0, peak, 0, bits="its own")
-            print(json.dumps(asdict(iteration)), file=answers, flush=True)
+            yield Iteration(seconds, 0, peak, 0, bits="its own")
 
 
 class Worker:
     """One variant's process and what it has measured so far."""
 
     def __init__(self, name: str, limit: int, threads: int, env: dict[str, str]):
-        self.process = subprocess.Popen(
-            [sys.executable, __file__, "--serve", json.dumps([name, limit, threads])],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            text=True,
-            env=os.environ | {"CUDA_VISIBLE_DEVICES": ""} | env,
-        )
+        iterations = functools.partial(iterations_of, name, limit, threads)
+        self.process = Apart(iterations, {"CUDA_VISIBLE_DEVICES": ""} | env)
         self.limit_mib = limit
         self.iterations: list[Iteration] = []
 
     def step(self) -> None:
-        assert self.process.stdin and self.process.stdout
-        print(file=self.process.stdin, flush=True)
-        if not (answer := self.process.stdout.readline()):
-            sys.exit(f"The process under a limit of {self.limit_mib} MiB stopped.")
-        self.iterations.append(Iteration(**json.loads(answer)))
+        self.iterations.append(self.process.measure())
 
     def median(self, field: str) -> float:
         timed = self.iterations[UNTIMED_ROUNDS:]
@@ -225,7 +215,7 @@ def lean_peak(name: str, peer: int, threads: int) -> float:
     lean = Worker(name, peer, threads, RETURN_FREED_MEMORY)
     lean.step()
     lean.step()  # Only the second has the optimizer's state beside its activations.
-    lean.process.communicate()
+    lean.process.close()
     return lean.iterations[-1].peak_mib
 
 
@@ -250,7 +240,7 @@ def compare(
             worker.step()
 
     def row(worker: Worker) -> Row:
-        worker.process.communicate()
+        worker.process.close()
         pairs = list(zip(worker.iterations, plain.iterations, strict=True))
         ratios = [a.seconds / b.seconds for a, b in pairs[UNTIMED_ROUNDS:]]
         is_plain = worker is plain
@@ -314,11 +304,7 @@ def main() -> None:
     )
     parser.add_argument("--rounds", type=positive, default=6, help="timed iterations")
     parser.add_argument("--deepspeed", action="store_true", help="see zero3.py")
-    parser.add_argument("--serve", help=argparse.SUPPRESS)
     args = parser.parse_args()
-    if args.serve:
-        serve(*json.loads(args.serve))
-        return
     speeds = disk_speeds()
     print("The disk reads {:.0f} MiB a second, and writes {:.0f}.".format(*speeds))
     print("Memory is in MiB. Ratio and bound are times against plain.")

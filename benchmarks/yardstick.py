@@ -18,19 +18,20 @@ import contextlib
 import ctypes
 import functools
 import hashlib
+import itertools
 import json
-import os
 import runpy
 import statistics
-import subprocess
 import sys
 import time
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Generator
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+from apart import Apart
 from torch.utils.checkpoint import checkpoint
 from tqdm import trange
 from workloads import WORKLOADS, Workload
@@ -111,8 +112,7 @@ def session_columns(stats: Any) -> Row:
     }
 
 
-def serve(variant: Variant) -> None:
-    """Run one step for each line on standard input and answer with its measurements."""
+def steps_of(variant: Variant) -> Generator[Step, None, None]:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     torch.set_num_threads(1)
@@ -129,8 +129,8 @@ def serve(variant: Variant) -> None:
     ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")
     before = status_mib("VmRSS")
-    for line in sys.stdin:
-        torch.manual_seed(int(line))
+    for seed in itertools.count():
+        torch.manual_seed(seed)
         batch = workload.batch(workload.batch_size)
         model.zero_grad(set_to_none=variant.set_to_none)
         started = time.perf_counter()
@@ -142,31 +142,19 @@ def serve(variant: Variant) -> None:
         for weight in trained:
             digest.update(weight.grad.contiguous().numpy().data)
         session = session_columns(scope.stats()) if variant.budget_mib else {}
-        step = Step(seconds, peak, gradient_mib, digest.hexdigest(), session)
-        print(json.dumps(asdict(step)), flush=True)
+        yield Step(seconds, peak, gradient_mib, digest.hexdigest(), session)
 
 
 class Worker:
     """One variant's process and what it has measured so far."""
 
     def __init__(self, variant: Variant, env: dict[str, str]) -> None:
-        request = json.dumps(asdict(variant))
-        self.process = subprocess.Popen(
-            [sys.executable, __file__, variant.workload, "--serve", request],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            text=True,
-            env=os.environ | env,
-        )
+        self.process = Apart(functools.partial(steps_of, variant), env)
         self.variant = variant
         self.steps: list[Step] = []
 
     def step(self) -> None:
-        assert self.process.stdin and self.process.stdout
-        print(len(self.steps), file=self.process.stdin, flush=True)
-        if not (answer := self.process.stdout.readline()):
-            sys.exit(f"{self.variant} stopped with status {self.process.wait()}")
-        self.steps.append(Step(**json.loads(answer)))
+        self.steps.append(self.process.measure())
 
     @property
     def seconds(self) -> list[float]:
@@ -204,7 +192,7 @@ class Worker:
 def lowest_peak_mib(variant: Variant) -> float:
     worker = Worker(variant, RETURN_FREED_MEMORY)
     worker.step()
-    worker.process.communicate()
+    worker.process.close()
     return worker.steps[0].peak_mib
 
 
@@ -214,7 +202,7 @@ def take_turns(workers: list[Worker], rounds: int) -> None:
         for worker in workers:
             worker.step()
     for worker in workers:
-        worker.process.communicate()
+        worker.process.close()
 
 
 def compare(
@@ -279,11 +267,7 @@ def main() -> None:
         action="store_true",
         help="also measure ebbtide.enable, which finds the steps itself",
     )
-    parser.add_argument("--serve", help=argparse.SUPPRESS)
     args = parser.parse_args()
-    if args.serve:
-        serve(Variant(**json.loads(args.serve)))
-        return
     rows = compare(
         args.workload,
         args.shares,

@@ -1,3 +1,5 @@
+import gc
+import importlib
 import signal
 import subprocess
 import tempfile
@@ -5,9 +7,15 @@ from pathlib import Path
 
 import pytest
 import torch
+import warm
 
 import ebbtide
 from ebbtide._native import is_state_paged
+
+
+def pytest_collection_finish():
+    # Tests collect garbage to free graphs, and need not walk the libraries each time.
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -43,6 +51,13 @@ def faulty_disk(tmp_path_factory):
     source = Path(__file__).parent / "programs" / "faulty_disk.c"
     subprocess.run(["cc", "-shared", "-fPIC", source, "-o", library], check=True)
     return str(library)
+
+
+@pytest.fixture
+def import_benchmark(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "benchmarks")
+    monkeypatch.setattr("apart.PROCESSES", warm.processes())
+    return importlib.import_module
 
 
 @pytest.fixture

@@ -1,38 +1,12 @@
 """The benchmarks, run at a tiny size. No time is judged here."""
 
-import importlib
-import json
-import os
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
-
-ROOT = Path(__file__).parents[1]
 
 TINY_WORKLOAD = """
 from workloads import small_llama
 
 WORKLOADS = {"tiny": lambda: small_llama(width=64, depth=6, length=128, batch_size=8)}
 """
-
-
-def run(script, *arguments):
-    return subprocess.run(
-        [sys.executable, ROOT / script, *arguments],
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-        env=os.environ | {"CUDA_VISIBLE_DEVICES": ""},
-        check=False,
-    )
-
-
-@pytest.fixture
-def import_benchmark(monkeypatch):
-    monkeypatch.syspath_prepend(ROOT / "benchmarks")
-    return importlib.import_module
 
 
 def test_the_yardstick_compares_every_variant(tmp_path, import_benchmark):
@@ -58,11 +32,9 @@ def test_whole_iterations_are_measured_under_a_limit(import_benchmark):
     assert ours["peak_mib"] < 0.5 * plain["peak_mib"]
 
 
-def test_the_manual_wrappers_are_measured_on_a_llama():
-    result = run("benchmarks/manual.py", "--workload=dispatch-bound", "--rounds=1")
+def test_the_manual_wrappers_are_measured_on_a_llama(import_benchmark):
+    rows = import_benchmark("by_hand").measure("dispatch-bound", rounds=1)
 
-    lines = [line.split(maxsplit=1) for line in result.stdout.splitlines()[-4:]]
-    rows = {name: json.loads(row) for name, row in lines}
     assert list(rows) == ["plain", "checkpoint", "checkpoint_wrapper", "swap_wrapper"]
     assert all(row["same_gradients"] for row in rows.values())
 

@@ -1,34 +1,24 @@
 """Two ranks under torchrun, over gloo on loopback, each with its own settings."""
 
 import json
-import os
 import re
-import subprocess
-import sys
 
 import pytest
+import warm
 from support import MIB, ROOT, batch, mlp, session
 
 from ebbtide import OffloadConfig
 
+# Port 0 is any free port, so launches can run side by side.
+TORCHRUN = ["-m", "torch.distributed.run", "--nproc-per-node=2"]
+TORCHRUN += ["--local-addr=127.0.0.1", "--rdzv-backend=c10d"]
+TORCHRUN += ["--rdzv-endpoint=127.0.0.1:0"]
+VARIABLES = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+
 
 def torchrun(*command):
-    # Port 0 is any free port, so launches can run side by side.
-    options = ["--nproc-per-node=2", "--local-addr=127.0.0.1"]
-    options += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
-    environment = {
-        "GLOO_SOCKET_IFNAME": "lo",
-        "OMP_NUM_THREADS": "1",
-        "PYTHONPATH": str(ROOT / "tests"),
-    }
-    result = subprocess.run(
-        [sys.executable, "-m", "torch.distributed.run", *options, *command],
-        env=os.environ | environment,
-        capture_output=True,
-        text=True,
-    )
-    assert result.returncode == 0, result.stderr
-    return result.stdout
+    """Its ranks are forked, and so import nothing again."""
+    warm.python(*TORCHRUN, "--start-method=fork", "--run-path", *command, **VARIABLES)
 
 
 def test_ranks_that_plan_differently_keep_their_bits_and_share_the_host(tmp_path):
@@ -92,7 +82,7 @@ def test_ranks_rerun_different_blocks_and_no_collective(tmp_path):
 
 
 def test_the_example_offloads_on_every_rank():
-    output = torchrun(ROOT / "examples" / "ddp.py")
+    output = warm.python(*TORCHRUN, ROOT / "examples" / "ddp.py", **VARIABLES).stdout
     reports = re.findall(r"rank (\d): .* peak (\d+) MiB .* moved (\d+) MiB", output)
     assert sorted(rank for rank, _, _ in reports) == ["0", "1"]
     for _, peak, moved in reports:

@@ -6,7 +6,6 @@ import ctypes
 import functools
 import gc
 import inspect
-import multiprocessing
 import os
 import queue
 import resource
@@ -20,6 +19,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import warm
 from support import (
     MIB,
     PLAIN,
@@ -61,10 +61,7 @@ def in_own_process(test):
             environment = os.environ | {"LD_PRELOAD": preload}
             run_python(script_for(test, **arguments), env=environment)
             return
-        # Importing torch takes longer than most tests, so a server does it once.
-        server = multiprocessing.get_context("forkserver")
-        server.set_forkserver_preload(["pytest", "torch.distributed.tensor"])
-        process = server.Process(target=call, args=(test.__name__, arguments))
+        process = warm.processes().Process(target=call, args=(test.__name__, arguments))
         process.start()
         process.join(timeout=300)
         process.kill()

@@ -1,12 +1,12 @@
 """The fine-tuning example, with the real distilgpt2."""
 
 import runpy
-import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 import transformers
+import warm
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "finetune_distilgpt2.py"
 TEXT = "The tide goes out at six.\nThe café opens when it is back.\n" * 20
@@ -15,9 +15,7 @@ TEXT = "The tide goes out at six.\nThe café opens when it is back.\n" * 20
 def finetune(text_file, *options):
     """Return each step's loss as printed, and the MiB moved."""
     size = ["--steps=2", "--batch-size=2", "--length=256", "--device=cpu"]
-    command = [sys.executable, EXAMPLE, text_file, *size, *options]
-    result = subprocess.run(command, capture_output=True, text=True, check=False)
-    assert result.returncode == 0, result.stderr
+    result = warm.python(EXAMPLE, text_file, *size, *options)
     rows = [line.split() for line in result.stdout.splitlines()[1:3]]
     return [(loss, int(moved)) for _, loss, _, moved, _ in rows]
 

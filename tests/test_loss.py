@@ -1,6 +1,5 @@
 """The chunked loss, against PyTorch's on the whole logits."""
 
-import importlib
 import itertools
 import json
 import math
@@ -330,8 +329,7 @@ def test_a_sharded_head_gets_the_gradients_of_the_plain_loss(tmp_path):
         assert {name: error for name, error in report.items() if not error < 1e-5} == {}
 
 
-def test_the_benchmark_compares_both_losses(monkeypatch):
-    monkeypatch.syspath_prepend(ROOT / "benchmarks")
-    row = importlib.import_module("loss").measure("tiny", rounds=1)
+def test_the_benchmark_compares_both_losses(import_benchmark):
+    row = import_benchmark("loss").measure("tiny", rounds=1)
     assert 0 < row["peak_mib"] < row["plain_peak_mib"]
     assert row["gradient_error"] < 1e-5

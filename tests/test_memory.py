@@ -3,6 +3,7 @@
 import itertools
 
 import pytest
+import warm
 from support import MIB, run_python
 
 PRELUDE = """
@@ -72,7 +73,7 @@ print(status_mib("VmHWM") / limit, history[0].budget_bytes - history[-1].budget_
 
 @pytest.mark.parametrize("ending", ["managed.close()", "del managed"])
 def test_memory_and_files_go_with_the_session(ending):
-    result = run_python(f"""{PRELUDE}
+    result = warm.run_python(f"""{PRELUDE}
 def usage():
     print(status_mib("VmRSS"), len(os.listdir("/proc/self/fd")))
 managed = session(100)
@@ -96,7 +97,7 @@ usage()
 )
 def test_a_lower_limit_never_gives_a_higher_peak(program, limits):
     source = f"from programs import ladder; ladder.main({program!r}, *{limits})"
-    result = run_python(source)
+    result = warm.run_python(source)
     peaks = list(map(float, result.stdout.split()))
     assert len(peaks) == len(limits), result.stderr
     assert peaks[0] > limits[0] + 4, "the ladder does not start below the floor"
@@ -105,7 +106,7 @@ def test_a_lower_limit_never_gives_a_higher_peak(program, limits):
 
 
 def test_the_floor_leaves_out_what_is_let_go_just_before_backward():
-    result = run_python(f"""{PRELUDE}
+    result = warm.run_python(f"""{PRELUDE}
 weight, managed = torch.ones(1024, requires_grad=True), session(1024)
 with managed:
     hidden, cache = torch.ones(256, 1024) * weight, []
@@ -125,7 +126,7 @@ print(managed.stats().floor_bytes / MIB)
 
 
 def test_memory_that_is_freed_between_steps_goes_back():
-    result = run_python(f"""{PRELUDE}
+    result = warm.run_python(f"""{PRELUDE}
 managed = OffloadSession()
 step(managed, model, rows=64)
 before = status_mib("VmRSS")
@@ -142,7 +143,7 @@ print(status_mib("VmRSS") - before)
 
 @pytest.mark.parametrize("budget", [None, 100])
 def test_steady_steps_reuse_their_pages(budget):
-    result = run_python(f"""{PRELUDE}
+    result = warm.run_python(f"""{PRELUDE}
 import ctypes, resource
 # With huge pages a fault is 2 MiB, and too few to count.
 PR_SET_THP_DISABLE = 41
@@ -164,7 +165,7 @@ for _ in range(8):
 
 @pytest.mark.parametrize("place", ["in_the_step", "between_steps"])
 def test_idle_pages_make_way_for_numpy_that_starts_late(place):
-    result = run_python(f"""{PRELUDE}
+    result = warm.run_python(f"""{PRELUDE}
 import numpy, time
 managed, model = OffloadSession(), mlp(6)
 
@@ -191,7 +192,7 @@ for index in range(5):
     "metric", ["numpy.ones(12 << 20).sum()", "held = numpy.ones(12 << 20)"]
 )
 def test_max_memory_leaves_room_for_a_numpy_metric_in_the_step(metric):
-    result = run_python(f"""{PRELUDE}
+    result = warm.run_python(f"""{PRELUDE}
 import numpy, warnings
 OffloadSession().close()
 limit = int(status_mib("VmRSS")) + 192

@@ -1,26 +1,17 @@
 """The quick part of the sweep, and proof that the sweep can fail."""
 
-import subprocess
-import sys
-
 import pytest
-from support import ROOT, run_python
+import warm
 
 
 @pytest.mark.parametrize("planner", ["recompute", "joint"])
 def test_the_quick_part_keeps_its_bits_and_moves_bytes(planner):
-    result = subprocess.run(
-        [sys.executable, "-m", "sweep", "--quick", "--planner", planner],
-        cwd=ROOT / "tests",
-        capture_output=True,
-        text=True,
-    )
-    assert result.returncode == 0, result.stdout + result.stderr
+    result = warm.python("-m", "sweep", "--quick", "--planner", planner)
     assert result.stdout.count(" 0 failed") == 4
 
 
 def test_each_fault_is_reported_by_name_and_the_rest_still_run():
-    result = run_python("""
+    result = warm.run_python("""
         import os, signal, torch
         from ebbtide import OffloadSession
         from sweep.isolation import verdicts

@@ -1,10 +1,10 @@
 """Check that training programs give the same bits with and without a session.
 
-    python harness.py FILE... [-k NAME] [--planner NAME...] [--budget-mb N...] [-v]
+    PYTHONPATH=tests python tests/cases/harness.py FILE... [-k NAME] [-v]
 
-A case is a function ``case_*(scope) -> list[torch.Tensor]``. Each of its runs has a
-fresh child process: one under ``contextlib.nullcontext()``, and one under a session for
-each planner and budget.
+A case is a function ``case_*(scope) -> list[torch.Tensor]``. It runs under
+``contextlib.nullcontext()`` in one fresh child process, and in another under a new
+session for each planner and budget.
 """
 
 import argparse
@@ -28,6 +28,7 @@ from pathlib import Path
 import torch
 import torch._dynamo  # Optimizers import this lazily; load it once, before forking.
 import torch.distributed as dist
+from sweep.isolation import cause_of_death
 from torch import nn
 
 BUDGET_MB = 2
@@ -36,15 +37,17 @@ TIMEOUT_S = 60
 ROWS, WIDTH = 2048, 128  # One float32 activation of this shape is 1 MB.
 
 
-def mark(*, offload="required", ranks=1, steady=False):
+def mark(*, offload="required", ranks=1, steady=False, alone=False):
     """Say whether offloading must, may or must not occur at the default budget.
 
     A steady case repeats one step exactly, so its last step must replay a plan.
+    One that measures its process runs alone, in a fresh child for each session.
     """
     assert offload in ("required", "optional", "forbidden")
 
     def apply(case):
-        case.offload, case.ranks, case.steady = offload, ranks, steady
+        case.offload, case.ranks = offload, ranks
+        case.steady, case.alone = steady, alone
         return case
 
     return apply
@@ -92,7 +95,7 @@ class CaseError(Exception):
 class WatchedSession:
     """A session that remembers the most it offloaded or recomputed in any step."""
 
-    def __init__(self, budget, planner):
+    def __init__(self, planner, budget):
         from ebbtide import OffloadConfig, OffloadSession
 
         config = OffloadConfig(max_resident_activation_mb=budget, planner=planner)
@@ -121,70 +124,69 @@ def encode(tensor):
     return label, hashlib.sha256(flat.view(torch.uint8).numpy()).digest()
 
 
-def child(case, make_scope, folder, rank, ranks, verbose):
-    """Run one rank of a case and leave its results, or its error, in ``folder``."""
+def report_of(case, scope):
+    results = [encode(t) for t in case(scope)]
+    if isinstance(scope, WatchedSession):
+        scope.session.close()
+    return results, getattr(scope, "offloaded", 0), getattr(scope, "replayed", 0)
+
+
+def child(case, scope_makers, folder, rank, ranks, verbose):
+    """Run one rank of a case in each scope, and leave the results in ``folder``."""
     if verbose:
         faulthandler.enable()
     else:
         for stream in (1, 2):
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
     os.environ["TMPDIR"] = tempfile.tempdir = tempfile.mkdtemp(dir=folder)
-    path = folder / f"rank{rank}"
-    try:
-        if ranks > 1:
-            dist.init_process_group(
-                "gloo",
-                store=dist.FileStore(str(folder / "store"), ranks),
-                rank=rank,
-                world_size=ranks,
-                timeout=datetime.timedelta(seconds=TIMEOUT_S / 2),
-            )
-        scope = make_scope()
-        results = [encode(t) for t in case(scope)]
-        report = results, getattr(scope, "offloaded", 0), getattr(scope, "replayed", 0)
-        if ranks > 1:
-            dist.barrier()
-    except BaseException as error:  # A native panic is not an Exception.
-        reason = " ".join(f"{type(error).__name__}: {error}".split())
-        path.write_bytes(pickle.dumps(reason[:200]))
-        raise
-    path.write_bytes(pickle.dumps(report))
+    if ranks > 1:
+        dist.init_process_group(
+            "gloo",
+            store=dist.FileStore(str(folder / "store"), ranks),
+            rank=rank,
+            world_size=ranks,
+            timeout=datetime.timedelta(seconds=TIMEOUT_S / 2),
+        )
+    for number, make_scope in enumerate(scope_makers):
+        path = folder / f"run{number}-rank{rank}"
+        signal.alarm(TIMEOUT_S)
+        try:
+            report = report_of(case, make_scope())
+            if ranks > 1:
+                dist.barrier()
+        except BaseException as error:  # A native panic is not an Exception.
+            reason = " ".join(f"{type(error).__name__}: {error}".split())
+            path.write_bytes(pickle.dumps(reason[:200]))
+            raise
+        path.write_bytes(pickle.dumps(report))
+        # The next run compiles afresh, and inherits no graph.
+        torch.compiler.reset()
+        gc.collect()
 
 
-def run(case, make_scope, verbose):
-    """Give each rank's ``(results, bytes moved, replayed)`` or raise ``CaseError``."""
+def runs(case, scope_makers, verbose):
+    """Yield each rank's ``(results, bytes moved, replayed)``, one scope at a time."""
     ranks = getattr(case, "ranks", 1)
     fork = multiprocessing.get_context("fork")
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        children = [
-            fork.Process(
-                target=child, args=(case, make_scope, folder, r, ranks, verbose)
-            )
-            for r in range(ranks)
-        ]
-        deadline = time.monotonic() + TIMEOUT_S
-        try:
-            for process in children:
-                process.start()
-            for process in children:
-                process.join(max(0, deadline - time.monotonic()))
-            codes = [process.exitcode for process in children]
-        finally:
-            for process in children:
-                if process.is_alive():
-                    process.kill()
-                    process.join()
-        paths = [folder / f"rank{rank}" for rank in range(ranks)]
-        for code, path in zip(codes, paths, strict=True):
-            if code is None:
-                raise CaseError(f"timed out after {TIMEOUT_S} s")
-            if code < 0:
-                raise CaseError(f"killed by {signal.Signals(-code).name}")
-            if not path.exists():
-                raise CaseError(f"exited early with status {code}")
-        reports = [pickle.loads(path.read_bytes()) for path in paths]
-    if errors := [report for report in reports if isinstance(report, str)]:
+        tasks = ((case, scope_makers, folder, r, ranks, verbose) for r in range(ranks))
+        children = [fork.Process(target=child, args=task) for task in tasks]
+        for process in children:
+            process.start()
+        for process in children:
+            process.join()
+        for number in range(len(scope_makers)):
+            paths = [folder / f"run{number}-rank{rank}" for rank in range(ranks)]
+            yield read_reports(paths, [process.exitcode for process in children])
+
+
+def read_reports(paths, exit_codes):
+    reports = [pickle.loads(path.read_bytes()) for path in paths if path.exists()]
+    errors = [report for report in reports if isinstance(report, str)]
+    deaths = (c for c, path in zip(exit_codes, paths, strict=True) if not path.exists())
+    errors += map(cause_of_death, deaths)
+    if errors:
         raise CaseError(" / ".join(dict.fromkeys(errors)))
     return reports
 
@@ -204,20 +206,22 @@ def compare(expected, actual):
 
 def check(case, settings, verbose):
     try:
-        plain = run(case, contextlib.nullcontext, verbose)
+        [plain] = runs(case, [contextlib.nullcontext], verbose)
     except CaseError as error:
         raise CaseError(f"fails without a session: {error}") from None
+    makers = [functools.partial(WatchedSession, *setting) for setting in settings]
+    together = [[it] for it in makers] if getattr(case, "alone", False) else [makers]
+    managed = (run for group in together for run in runs(case, group, verbose))
     for planner, budget in settings:
         try:
-            check_under(case, plain, budget, planner, verbose)
+            check_under(case, plain, next(managed), budget)
         except CaseError as error:
             raise CaseError(
                 f"{planner or 'default'} at {budget} MiB: {error}"
             ) from None
 
 
-def check_under(case, plain, budget, planner, verbose):
-    managed = run(case, functools.partial(WatchedSession, budget, planner), verbose)
+def check_under(case, plain, managed, budget):
     offload = getattr(case, "offload", "required")
     for (expected, *_), report in zip(plain, managed, strict=True):
         actual, offloaded, replayed = report

@@ -6,12 +6,12 @@ and returns results that must be the same both times.
 
 import contextlib
 import hashlib
-import multiprocessing
 import warnings
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import torch
+import warm
 from support import MIB, status_mib
 from torch import nn
 
@@ -103,10 +103,7 @@ def serve(program, arguments, limit_mib, prepare):
 
 def run(program, *arguments, limit_mib=None, prepare=None):
     """Give the program's results, its peak in MiB and its session's last figures."""
-    # Importing torch takes longer than most programs, so a server does it once.
-    server = multiprocessing.get_context("forkserver")
-    server.set_forkserver_preload(["pytest", "torch.distributed.tensor"])
-    with ProcessPoolExecutor(1, server) as pool:
+    with ProcessPoolExecutor(1, warm.processes()) as pool:
         return pool.submit(serve, program, arguments, limit_mib, prepare).result(300)
 
 

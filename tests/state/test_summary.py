@@ -46,7 +46,7 @@ def test_the_peak_is_the_kernels_and_its_parts_are_the_programs():
     peak, parts = figures(summary)
     assert peak == pytest.approx(real, abs=1) and "within its limit" in summary
     assert parts[:4] == pytest.approx([28, 24, 40, added], abs=1.5)
-    assert "Nothing had to move" in summary
+    assert "Nothing had to move" in summary and "wrote" not in summary
 
 
 def paged(start):
@@ -62,6 +62,9 @@ def test_paged_state_counts_only_while_it_is_in_memory():
     in_all = int(re.search(r"come to (\d+) MiB in all", summary)[1])
     assert in_all == pytest.approx(4 * WEIGHTS_MIB, abs=2)
     assert "waiting for copies" in summary
+    # Each of the iterations writes most of the state.
+    written = int(re.search(r"It wrote (\d+) MiB to disk", summary)[1])
+    assert 8 * WEIGHTS_MIB < written < 24 * WEIGHTS_MIB
 
 
 def wide_batch():

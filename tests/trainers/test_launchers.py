@@ -1,21 +1,14 @@
 """Lightning's own launchers, which do not set LOCAL_WORLD_SIZE."""
 
 import json
-import os
-import subprocess
-import sys
 
-from support import MIB, ROOT
+import warm
+from support import MIB
 
 
 def test_two_ranks_share_the_cap_under_every_launcher(tmp_path):
-    subprocess.run(
-        [sys.executable, "-m", "trainers.lightning_ranks", tmp_path],
-        cwd=ROOT / "tests",
-        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"},
-        check=True,
-        timeout=600,
-    )
+    variables = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    warm.python("-m", "trainers.lightning_ranks", tmp_path, **variables)
     reports = {path.stem: json.loads(path.read_text()) for path in tmp_path.iterdir()}
     launchers = ["ddp", "ddp_fork", "ddp_notebook", "ddp_spawn", "slurm", "fabric"]
     assert {name: cap for name, (cap, _) in reports.items()} == {

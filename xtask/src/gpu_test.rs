@@ -5,6 +5,7 @@ use std::ffi::OsString;
 use anyhow::{Result, ensure};
 use xshell::cmd;
 
+use crate::test::{SIDE_BY_SIDE, share_cores};
 use crate::workspace::{Workspace, announce, succeeds};
 use crate::{gpu_bundle, setup};
 
@@ -36,6 +37,7 @@ pub fn on_the_stand_in(workspace: &Workspace, args: &[OsString]) -> Result<()> {
     setup::extension(workspace)?;
     announce("The CUDA path on the stand-in (the first time, its C++ takes about 30 s)");
     cmd!(sh, "cargo build --package ebbtide-cuda-stand-in").run()?;
-    let tests = cmd!(sh, "python -m pytest gpu/stand_in -n 2 --dist worksteal");
+    let _sharing = share_cores(sh);
+    let tests = cmd!(sh, "python -m pytest gpu/stand_in {SIDE_BY_SIDE...}");
     Ok(tests.args(args).run()?)
 }

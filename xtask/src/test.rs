@@ -1,12 +1,20 @@
 //! `cargo xtask test`
 
 use anyhow::Result;
-use xshell::cmd;
+use xshell::{PushEnv, Shell, cmd};
 
 use crate::workspace::{WITH_TCH, Workspace, announce};
 use crate::{setup, sweep};
 
 const NEXTEST_VERSION: &str = "0.9.143";
+
+/// One more process than CI has cores, because tests wait for the disk.
+pub const SIDE_BY_SIDE: [&str; 2] = ["--numprocesses=3", "--dist=worksteal"];
+
+/// While the result lives, torch's idle threads leave their cores to other tests.
+pub fn share_cores(sh: &Shell) -> PushEnv<'_> {
+    sh.push_env("OMP_WAIT_POLICY", "PASSIVE")
+}
 
 pub fn run(workspace: &Workspace) -> Result<()> {
     setup::libtorch(workspace)?;
@@ -29,6 +37,7 @@ pub fn run(workspace: &Workspace) -> Result<()> {
         workspace.sh.push_env("INSTA_FORCE_PASS", "0"),
     ];
 
+    let _sharing = share_cores(&workspace.sh);
     announce("Rust tests and snapshots (the first time, tch's C++ takes a few minutes)");
     workspace
         .cargo()
@@ -44,5 +53,5 @@ pub fn run(workspace: &Workspace) -> Result<()> {
 
     setup::extension(workspace)?;
     announce("Python tests");
-    Ok(cmd!(workspace.sh, "python -m pytest tests -n 2 --dist worksteal").run()?)
+    Ok(cmd!(workspace.sh, "python -m pytest tests {SIDE_BY_SIDE...}").run()?)
 }

@@ -9,6 +9,7 @@ use xshell::cmd;
 use super::publish_repository;
 use super::user::User;
 use crate::setup::{self, site_packages};
+use crate::test::{SIDE_BY_SIDE, share_cores};
 use crate::workspace::{Workspace, announce, only_file};
 use crate::{sweep, torch_releases, wheel};
 
@@ -65,9 +66,9 @@ pub fn check_wheel(workspace: &Workspace, scratch: &Path) -> Result<()> {
     };
     train(torch_releases::oldest(), &[&pinned])?;
     let user = train(torch_releases::newest(), &[&newest, &pinned])?;
-    let _quickly = sh.push_env("EBBTIDE_ONE_SETTING", "1");
+    let _quickly = [sh.push_env("EBBTIDE_ONE_SETTING", "1"), share_cores(sh)];
     // Some of these compile code of their own.
-    user.test(&[&["-n2", "--dist=worksteal"], WITH_NEWEST_TORCH].concat())
+    user.test(&[&SIDE_BY_SIDE, WITH_NEWEST_TORCH].concat())
 }
 
 pub fn check_sources(workspace: &Workspace, scratch: &Path) -> Result<()> {
