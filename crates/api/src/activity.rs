@@ -1,10 +1,6 @@
 //! What a session is doing at this moment, for a thread that tells the user.
 
-use std::sync::Arc;
-
-use ebbtide_ir::{Bytes, Limits, ResidencySchedule, Trace};
-use ebbtide_planner::{PlanError, Planner};
-use parking_lot::RwLock;
+use ebbtide_ir::Bytes;
 
 use crate::state::StateKeeper;
 use crate::{DeviceId, OffloadSession};
@@ -38,28 +34,7 @@ impl OffloadSession {
             written: activations.iter().chain(&state).map(|it| it.1).sum(),
             crowded_device: activations.or(state).map(|it| it.0),
             traced_ops: runtime.as_ref().map_or(0, |it| it.engine.traced_ops()),
-            is_planning: runtime.is_some_and(|it| it.planner.running.is_locked()),
+            is_planning: runtime.is_some_and(|it| it.engine.is_planning()),
         }
-    }
-}
-
-/// A planner that shows when it is at work.
-pub(crate) struct WatchedPlanner {
-    planner: Arc<dyn Planner>,
-    /// Each call holds it for reading.
-    running: RwLock<()>,
-}
-
-impl WatchedPlanner {
-    pub(crate) fn new(planner: Arc<dyn Planner>) -> Self {
-        let running = RwLock::default();
-        Self { planner, running }
-    }
-}
-
-impl Planner for WatchedPlanner {
-    fn build(&self, trace: &Trace, limits: &Limits) -> Result<ResidencySchedule, PlanError> {
-        let _running = self.running.read();
-        self.planner.build(trace, limits)
     }
 }

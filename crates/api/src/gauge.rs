@@ -7,7 +7,7 @@ use ebbtide_arena::Arena;
 use ebbtide_executor::Ceiling;
 use ebbtide_host::Capacity;
 use ebbtide_ir::Bytes;
-use ebbtide_libtorch::TorchCache;
+use ebbtide_libtorch::{TorchCache, UNSEEN_RAM};
 use ebbtide_residency::BlockCache;
 
 use crate::Error;
@@ -19,8 +19,6 @@ use crate::set_aside::SetAside;
 const MEMORY_PER_RESERVE: u64 = 10;
 /// Asking the system takes longer than a small step does, so its answer is reused for this long.
 const ANSWER_LIFE: Duration = Duration::from_secs(1);
-/// RAM that a step can take before it is seen: a huge page at each end of a block.
-pub(crate) const UNSEEN_RAM: Bytes = Bytes::mib(4);
 
 pub(crate) struct Gauge {
     limit: MemoryLimit,

@@ -72,6 +72,8 @@ pub(crate) struct Overview {
     pub(crate) highs: Highs,
     pub(crate) totals: Totals,
     pub(crate) state: StateOutcome,
+    /// Activations and state. A GPU's copies are not told apart, so there it is zero.
+    pub(crate) written_to_disk: Bytes,
     pub(crate) advised: Option<AdvisedLimit>,
     pub(crate) without_checkpointing: Option<WithoutCheckpointing>,
     pub(crate) iteration: Vec<Moment>,
@@ -116,6 +118,10 @@ impl Runtime {
             state_traffic: state.traffic,
             host_cap: notes.host_cap,
         };
+        let written_to_disk = match !is_gpu && self.wiring.tier.wears() {
+            true => self.engine.total_written_bytes() + state.written,
+            false => Bytes::ZERO,
+        };
         Some(Overview {
             device: self.device.id(),
             limit: notes.limit,
@@ -126,6 +132,7 @@ impl Runtime {
             earlier_peak,
             highs,
             state,
+            written_to_disk,
             advised: notes.advised.clone(),
             without_checkpointing: (totals.checkpointing.as_ref())
                 .and_then(|it| advice::without_checkpointing(it, &link)),

@@ -132,7 +132,7 @@ fn figures(
     ];
     if current.is_some_and(|current| current.limits.tier_wears) {
         let total = Bytes(stats.total_written_bytes);
-        let note = format!("to the disk; {total} in all steps so far");
+        let note = format!("of activations; {total} in all steps so far");
         let written = Bytes(stats.offloaded_bytes + stats.trial_bytes);
         figures.push(Figure::bytes("written", written, &note));
     }

@@ -10,7 +10,6 @@ use ebbtide_tier_cuda::CudaError;
 use parking_lot::Mutex;
 
 use crate::Error;
-use crate::activity::WatchedPlanner;
 use crate::config::Settings;
 use crate::gauge::{Gauge, Memory};
 use crate::memory_limit::MemoryLimit;
@@ -34,7 +33,6 @@ pub(crate) struct Runtime {
     pub(crate) wiring: Wiring,
     pub(crate) usage: Arc<UsageLog>,
     pub(crate) notes: Mutex<Notes>,
-    pub(crate) planner: Arc<WatchedPlanner>,
 }
 
 /// A step on both sides: torch stops reporting before the engine stops listening.
@@ -61,8 +59,6 @@ impl Runtime {
     ) -> Result<Self, Error> {
         let id = settings.device.map_or_else(|| shim.busiest_device(), Ok)?;
         let mut config = settings.engine.clone();
-        let planner = Arc::new(WatchedPlanner::new(config.planner));
-        config.planner = planner.clone();
         config.verify_reruns = settings.verify_reruns.unwrap_or_default();
         config.ceilings_keep_reserve = settings.limit == Some(MemoryLimit::Automatic);
         let parts = Parts {
@@ -103,7 +99,6 @@ impl Runtime {
             first_ceiling: Once::new(),
             first_spill: Once::new(),
             wiring,
-            planner,
         })
     }
 

@@ -10,7 +10,9 @@ use std::sync::{Arc, OnceLock};
 use ebbtide_executor::{Ceiling, PagedState};
 use ebbtide_ir::{Bytes, Trace};
 use ebbtide_libtorch::manual::TensorRef;
-use ebbtide_libtorch::{GpuLimit, GpuTerms, LimitTerms, MakeTier, RamLease, RamLimit, Shim};
+use ebbtide_libtorch::{
+    GpuLimit, GpuTerms, LimitTerms, MakeTier, RamLease, RamLimit, Shim, UNSEEN_RAM,
+};
 use ebbtide_residency::Tier;
 use ebbtide_state::{Figures, Period, Shortfall, StatePager};
 use ebbtide_tier_cuda::CudaTier;
@@ -18,7 +20,7 @@ use ebbtide_tier_disk::SpillFolder;
 use parking_lot::Mutex;
 
 use crate::config::Settings;
-use crate::gauge::{Gauge, Memory, Reading, UNSEEN_RAM};
+use crate::gauge::{Gauge, Memory, Reading};
 use crate::hold::Hold;
 use crate::memory_limit::MemoryLimit;
 use crate::ranks::LocalRanks;
@@ -77,6 +79,7 @@ pub(crate) struct StateOutcome {
     /// State has had to move, and could not.
     pub(crate) has_failed: bool,
     pub(crate) stall_seconds: f64,
+    pub(crate) written: Bytes,
     /// What was last copied from the end of one step to the end of the next, in the busier direction.
     pub(crate) traffic: Bytes,
 }
@@ -261,14 +264,10 @@ impl StateKeeper {
 
     /// The paged state that takes RAM.
     pub(crate) fn paged_in_ram(&self) -> Bytes {
-        let books = self.books.lock();
-        let holds = books
-            .holds
-            .iter()
-            .filter(|it| it.device() == DeviceId::Cpu && !it.is_inherited());
-        (holds.filter_map(Hold::running_pager))
-            .map(|pager| pager.figures().resident)
-            .sum()
+        match self.running_pager() {
+            Some((DeviceId::Cpu, pager)) => pager.figures().resident,
+            _ => Bytes::ZERO,
+        }
     }
 
     /// It is `None` until state has been copied.
@@ -371,6 +370,7 @@ impl StateKeeper {
         });
         outcome.has_failed |= paged.fault.is_some();
         outcome.stall_seconds += paged.stats.stall_seconds;
+        outcome.written += Bytes(paged.stats.written_bytes);
         outcome.traffic = Bytes(paged.stats.written_bytes.max(paged.stats.read_bytes));
         Some(paged)
     }

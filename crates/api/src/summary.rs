@@ -112,7 +112,11 @@ impl Overview {
         };
         let colon = if costs.is_empty() { "" } else { ": " };
         let (run, costs) = (duration(self.highs.seconds), costs.join(", "));
-        format!("Of {run} for {steps}, ebbtide added about {added}{colon}{costs}.")
+        let wear = match self.written_to_disk {
+            Bytes::ZERO => String::new(),
+            written => format!(" It wrote {} to disk.", mib(written)),
+        };
+        format!("Of {run} for {steps}, ebbtide added about {added}{colon}{costs}.{wear}")
     }
 
     fn more_memory(&self) -> String {

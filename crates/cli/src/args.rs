@@ -8,7 +8,7 @@ use clap::{Args, Parser};
 use ebbtide_ir::{Bytes, Limits};
 use ebbtide_planner::{DEFAULT_PLANNER, planner_names};
 
-/// Train under a memory budget by offloading and recomputing activations.
+/// Train a model that does not fit in memory, with the same bits.
 #[derive(Parser)]
 #[command(name = "ebbtide", bin_name = "ebbtide", version)]
 pub(crate) enum Command {
@@ -68,7 +68,7 @@ pub(crate) struct Planning {
     #[arg(default_value_t = 50.0)]
     link_gbps: f64,
 
-    /// The most that may be in the host tier, in MiB [default: no cap]
+    /// The most that may be off the device, in MiB [default: no cap]
     #[arg(long, value_name = "N", value_parser = mebibytes, allow_hyphen_values = true)]
     host_mb: Option<Bytes>,
 

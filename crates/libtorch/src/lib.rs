@@ -49,4 +49,6 @@ pub use naming::{Locator, Sightings};
 pub use parking::promise_to_use_no_gpu_address;
 pub use ram::RamLease;
 pub use shim::{Observation, SHIM_SOURCES, Shim, ShimError, Skipping};
-pub use state::{GpuLimit, GpuTerms, LimitTerms, MakeTier, RamLimit, is_paged as is_state_paged};
+pub use state::{
+    GpuLimit, GpuTerms, LimitTerms, MakeTier, RamLimit, UNSEEN_RAM, is_paged as is_state_paged,
+};

@@ -43,7 +43,7 @@ pub enum Caveat {
     NoDirectIo(PathBuf),
     /// So many bytes a day are being written to the folder.
     #[error(
-        "spilling to {:?} writes {:.1} TB a day at this rate, which wears an SSD out; allow more memory, recompute activations instead (planner=\"recompute\"), or set spill_dir to a disk that can take it",
+        "spilling to {:?} writes {:.1} TB a day at this rate, which wears an SSD out; allow more memory, or set spill_dir to a disk that can take it. planner=\"recompute\" writes fewer activations, and as many weights",
         .0, *.1 as f64 / 1e12
     )]
     Wears(PathBuf, u64),

@@ -6,6 +6,7 @@ use std::time::Instant;
 
 use ebbtide_ir::{Bytes, Culprit, Floor, Pass};
 use ebbtide_residency::{Absence, Stream};
+use parking_lot::RwLock;
 
 use super::kind::Kind;
 use super::scale::Scale;
@@ -61,13 +62,20 @@ pub struct Checkpointing {
 
 /// Adds up the time of calls from any thread.
 #[derive(Clone, Default)]
-pub(super) struct Timer(Arc<AtomicU64>);
+pub(super) struct Timer(Arc<Calls>);
+
+#[derive(Default)]
+struct Calls {
+    microseconds: AtomicU64,
+    /// Each call holds it for reading.
+    running: RwLock<()>,
+}
 
 impl Timer {
     pub(super) fn time<T>(&self, work: impl FnOnce() -> T) -> T {
-        let started = Instant::now();
+        let (_running, started) = (self.0.running.read(), Instant::now());
         let result = work();
-        (self.0).fetch_add(started.elapsed().as_micros() as u64, Relaxed);
+        (self.0.microseconds).fetch_add(started.elapsed().as_micros() as u64, Relaxed);
         result
     }
 }
@@ -76,9 +84,14 @@ impl Engine {
     /// Figures for all steps so far. It waits for nothing.
     pub fn totals(&self) -> Totals {
         Totals {
-            planning_seconds: self.config.planning.0.load(Relaxed) as f64 / 1e6,
+            planning_seconds: self.config.planning.0.microseconds.load(Relaxed) as f64 / 1e6,
             ..self.state.lock().totals.clone()
         }
+    }
+
+    /// Whether the planner is running, on any thread.
+    pub fn is_planning(&self) -> bool {
+        self.config.planning.0.running.is_locked()
     }
 
     /// Follows the size of the storages that are offloaded or dropped.

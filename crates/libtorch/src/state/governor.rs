@@ -15,7 +15,7 @@ use parking_lot::Mutex;
 use super::blocks::{Blocks, storage_of};
 use super::gradient_sizes::GradientSizes;
 use super::guests::Guests;
-use super::limit::LimitTerms;
+use super::limit::{LimitTerms, UNSEEN_RAM};
 use super::loans::Loans;
 use super::older_weights::OlderWeights;
 use super::unbacked::Unbacked;
@@ -24,10 +24,10 @@ use crate::gate::GateLease;
 use crate::ledger::Escape;
 use crate::{Shim, abi, ram, usage};
 
-/// RAM that the process can take before that is seen.
-pub(super) const UNSEEN: usize = 4 << 20;
 /// No smaller block can be parked.
 const SMALLEST: usize = 64 << 10;
+/// Smaller mappings of files are libraries' data.
+const SMALLEST_CHECKPOINT: usize = 4 << 20;
 /// Once the rest of the process has grown by this much, the cause may be writes to parked blocks.
 const SUSPICIOUS_GROWTH: usize = 8 << 20;
 /// Storages that NumPy has been given may keep one part in this many of the room for tensors.
@@ -141,7 +141,7 @@ impl Governor {
     pub(super) fn apply_limits(&self, control: &mut Control) {
         let tightest = control.tightest();
         let limit = tightest.as_ref().map_or(NO_LIMIT, |it| it.limit.0 as usize);
-        let aim = |it: &LimitTerms| limit.saturating_sub(UNSEEN + it.set_aside.0 as usize);
+        let aim = |it: &LimitTerms| limit.saturating_sub((UNSEEN_RAM + it.set_aside).0 as usize);
         self.limit.store(limit, Relaxed);
         self.aim
             .store(tightest.as_ref().map_or(NO_LIMIT, aim), Relaxed);
@@ -203,7 +203,8 @@ impl Governor {
         // Taking over is no fault of the program's.
         pager.take_shortfall();
         // Ops may have read a mapped checkpoint before they were watched.
-        arena.measure_afresh(private_copies_of_files().filter(|it| it.len() >= UNSEEN));
+        arena
+            .measure_afresh(private_copies_of_files().filter(|it| it.len() >= SMALLEST_CHECKPOINT));
         arena.set_cap(Some(self.aim.load(Relaxed)));
         self.outside_when_checked
             .store(arena.taken_outside(), Relaxed);

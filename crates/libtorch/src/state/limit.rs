@@ -12,6 +12,9 @@ use super::governor::Governor;
 use crate::manual::TensorRef;
 use crate::{RamLease, Shim, ShimError, abi};
 
+/// RAM that the process can take before that is seen: a huge page at each end of a block.
+pub const UNSEEN_RAM: Bytes = Bytes::mib(4);
+
 /// Gives a tier for RAM and the most that may be put in it. It is called when state first has to move.
 pub type MakeTier = dyn Fn() -> Result<(Arc<dyn Tier>, Bytes), Box<dyn Error>> + Send + Sync;
 

@@ -29,7 +29,7 @@ use smallvec::SmallVec;
 use governor::Governor;
 pub(crate) use governor::Step;
 pub use gpu::{GpuLimit, GpuTerms};
-pub use limit::{LimitTerms, MakeTier, RamLimit};
+pub use limit::{LimitTerms, MakeTier, RamLimit, UNSEEN_RAM};
 use loans::Loan;
 
 use crate::abi::{self, CPU, Handle, StorageFacts, Verdict};
