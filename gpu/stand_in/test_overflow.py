@@ -63,7 +63,7 @@ def test_plans_spare_the_disk_once_it_is_used(tmp_path):
         session = RESIDUAL.session(planner="overlap", spill_dir=tmp_path)
         with driver.pinning_at_most(pinned):
             assert RESIDUAL.keeps_its_bits(session)
-        assert ("to the disk" in str(session.report())) == spills
+        assert ("in all steps so far" in str(session.report())) == spills
 
 
 def test_the_cap_covers_the_disk(tmp_path):
