@@ -1,14 +1,18 @@
 """Tensors that have addresses, but get their memory only as they are touched."""
 
+import os
+import re
+import signal
 import tempfile
 import time
+from pathlib import Path
 
 import safetensors.torch
 import torch
 from support import MIB
 from torch import nn
 
-from .harness import WIDTH, check, deep_mlp, digest, fit
+from .harness import WIDTH, check, deep_mlp, digest, fit, run
 
 LARGE_MIB = 32
 LARGE_FLOATS = LARGE_MIB * MIB // 4
@@ -57,3 +61,26 @@ def filled_late(start):
 
 def test_empty_tensors_that_are_filled_late():
     check(filled_late, limit_mib=4 * LARGE_MIB)
+
+
+def shared_mib():
+    sizes = Path("/proc/self/smaps_rollup").read_text()
+    return int(re.search(r"Shared_Dirty: +(\d+)", sizes)[1]) / 1024
+
+
+def beside_a_forked_child(start):
+    scope, tables = start(), [torch.ones(MIB) for _ in range(24)]
+    if (child := os.fork()) == 0:
+        signal.pause()
+    try:
+        before = shared_mib()
+        tables += [torch.ones(MIB) for _ in range(9)]
+        with scope:
+            return before - shared_mib()
+    finally:
+        os.kill(child, signal.SIGKILL)
+
+
+def test_what_a_forked_child_shares_is_not_copied():
+    unshared, _, stats = run(beside_a_forked_child, limit_mib=128)
+    assert 0 < stats.state_offloaded_bytes < 40 * MIB and unshared < 64

@@ -25,7 +25,6 @@ impl OffloadSession {
         let activations = (runtime.as_ref())
             .map(|it| (it.device.id(), it.engine.total_written_bytes()))
             .filter(|&(_, written)| written > Bytes::ZERO);
-        // State that is mapped from a checkpoint leaves with no write.
         let state = (self.state().and_then(StateKeeper::running_pager))
             .map(|(device, pager)| (device, pager.figures()))
             .filter(|(_, figures)| figures.written + figures.away > Bytes::ZERO)

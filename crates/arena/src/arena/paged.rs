@@ -217,7 +217,11 @@ impl Arena {
         if start >= pages.end || state.claims.contains_key(&address) {
             return None;
         }
-        mapping::populate(&(start..pages.end.min(start + PAGE)));
+        let piece = start..pages.end.min(start + PAGE);
+        // Memory that a forked child shares would be copied.
+        if written_pages(piece.clone()).len() * rustix::param::page_size() < piece.len() {
+            mapping::populate(&piece);
+        }
         (next < pages.len()).then_some(next)
     }
 

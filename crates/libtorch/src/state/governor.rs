@@ -195,7 +195,8 @@ impl Governor {
         }
         control.tier_name.clone_from(&terms.tier_name);
         let older = arena.page_all(smallest, self.step_began.load(Relaxed));
-        self.unbacked.note(older.iter().map(|block| block.address));
+        self.unbacked
+            .note_older(older.iter().map(|block| block.address));
         let gradients = control.gradients.drain(..);
         let gradients = gradients.filter_map(|address| arena.page(address, smallest, NO_STEP));
         (older.into_iter().chain(gradients)).for_each(|block| adopt(&pager, block, false));
@@ -320,7 +321,7 @@ impl Governor {
         })?;
         if block.is_new {
             adopt(pager, block, false);
-            self.unbacked.note([block.address]);
+            self.unbacked.note_older([block.address]);
         }
         Some(StorageKey(block.address))
     }
@@ -454,8 +455,10 @@ impl Drop for Step {
         control.gradients.clear();
         control.gradient_sizes.end_step();
         if let Some(pager) = control.pager.as_ref().filter(|_| governor.is_paging()) {
-            let left = arena().page_all(governor.smallest.load(Relaxed), NO_STEP);
-            (left.into_iter().filter(|it| it.is_new)).for_each(|block| adopt(pager, block, true));
+            let mut left = arena().page_all(governor.smallest.load(Relaxed), NO_STEP);
+            left.retain(|it| it.is_new);
+            left.iter().for_each(|&block| adopt(pager, block, true));
+            (governor.unbacked).note_older(left.iter().map(|it| it.address));
         }
     }
 }

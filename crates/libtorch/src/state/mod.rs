@@ -178,7 +178,9 @@ pub(crate) fn note_allocation(address: usize, is_reload: bool) {
     let governor = Governor::get();
     if let Some(pager) = governor.pager() {
         let new = governor.new_state(address);
-        governor.unbacked.note(new.map(|_| address));
+        if new.is_some() {
+            governor.unbacked.note_allocation(address);
+        }
         finish_filling(new.map(|storage| pager.note_allocation(storage)));
         governor.keep_limit(&pager);
     }
