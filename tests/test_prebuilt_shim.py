@@ -2,7 +2,7 @@
 
 import pytest
 
-from ebbtide import _native, _shim_build, _shim_prebuilt
+from ebbtide import _native, _shim, _shim_build, _shim_prebuilt
 from ebbtide._shim_build import Torch
 
 HEADERS = ["c10/Tensor.h", "caffe2/core/macros.h"]
@@ -72,6 +72,11 @@ def test_a_shim_from_other_sources_is_not_used(torch, shim, monkeypatch):
 def test_a_damaged_file_is_never_loaded(torch, shim, suffix, contents):
     shim.with_suffix(suffix).write_text(contents)
     assert "damaged, so reinstall" in find(torch, shim).reason
+
+
+def test_one_that_matches_and_does_not_load_is_passed_over(shim, monkeypatch):
+    monkeypatch.setattr(_shim_prebuilt, "find", lambda torch: shim)
+    assert "does not load" in _shim.prebuilt.__wrapped__().reason
 
 
 def test_with_no_compiler_the_error_says_why_one_is_needed(torch, shim, monkeypatch):

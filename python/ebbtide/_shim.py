@@ -78,4 +78,10 @@ def library() -> Path:
 @functools.cache
 def prebuilt() -> Path | _shim_prebuilt.NoMatch:
     require_recent_torch()
-    return _shim_prebuilt.find(_shim_build.Torch.imported())
+    match = _shim_prebuilt.find(_shim_build.Torch.imported())
+    if isinstance(match, Path):
+        try:
+            ctypes.PyDLL(str(match))
+        except OSError as error:
+            return _shim_prebuilt.NoMatch(f"the prebuilt shim does not load ({error})")
+    return match
