@@ -17,6 +17,8 @@ PROCESSES = multiprocessing.get_context("spawn")
 
 
 def serve(measuring: Measuring[Measurement], parent: Connection) -> None:
+    # It ends with its parent, but a workload may still start loaders of its own.
+    multiprocessing.current_process().daemon = False
     with contextlib.closing(measuring()) as measurements:
         while parent.recv():
             parent.send(next(measurements))

@@ -1,12 +1,40 @@
 """The benchmarks, run at a tiny size. No time is judged here."""
 
+import json
+import subprocess
+import sys
+
 import pytest
+from support import ROOT
 
 TINY_WORKLOAD = """
 from workloads import small_llama
 
 WORKLOADS = {"tiny": lambda: small_llama(width=64, depth=6, length=128, batch_size=8)}
 """
+
+
+SCRIPT = """
+import multiprocessing, os
+from apart import Apart
+
+def settings():
+    multiprocessing.Process(target=int).start()
+    while True:
+        yield os.environ["MALLOC_MMAP_MAX_"]
+
+if __name__ == "__main__":
+    variant = Apart(settings, {"MALLOC_MMAP_MAX_": "7"})
+    print(variant.measure(), variant.measure(), "MALLOC_MMAP_MAX_" in os.environ)
+    variant.close()
+"""
+
+
+def test_outside_the_tests_a_variant_starts_with_its_own_settings(tmp_path):
+    (script := tmp_path / "script.py").write_text(SCRIPT)
+    variables = {"PYTHONPATH": ROOT / "benchmarks"}
+    said = subprocess.check_output([sys.executable, script], env=variables, text=True)
+    assert said == "7 7 False\n"
 
 
 def test_the_yardstick_compares_every_variant(tmp_path, import_benchmark):
@@ -32,9 +60,15 @@ def test_whole_iterations_are_measured_under_a_limit(import_benchmark):
     assert ours["peak_mib"] < 0.5 * plain["peak_mib"]
 
 
-def test_the_manual_wrappers_are_measured_on_a_llama(import_benchmark):
-    rows = import_benchmark("by_hand").measure("dispatch-bound", rounds=1)
+def test_the_manual_wrappers_are_measured_on_a_llama(
+    import_benchmark, monkeypatch, capsys
+):
+    monkeypatch.setattr(sys, "argv", ["", "--workload=dispatch-bound", "--rounds=1"])
+    with pytest.raises(SystemExit):
+        import_benchmark("by_hand").main()
 
+    lines = [line.split(maxsplit=1) for line in capsys.readouterr().out.splitlines()]
+    rows = {name: json.loads(row) for name, row in lines}
     assert list(rows) == ["plain", "checkpoint", "checkpoint_wrapper", "swap_wrapper"]
     assert all(row["same_gradients"] for row in rows.values())
 

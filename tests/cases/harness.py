@@ -158,10 +158,10 @@ def child(case, scope_makers, folder, rank, ranks, verbose):
             reason = " ".join(f"{type(error).__name__}: {error}".split())
             path.write_bytes(pickle.dumps(reason[:200]))
             raise
-        path.write_bytes(pickle.dumps(report))
         # The next run compiles afresh, and inherits no graph.
         torch.compiler.reset()
         gc.collect()
+        path.write_bytes(pickle.dumps(report))
 
 
 def runs(case, scope_makers, verbose):
