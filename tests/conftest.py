@@ -3,7 +3,10 @@ import importlib
 import signal
 import subprocess
 import tempfile
+import warnings
 from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -29,6 +32,18 @@ def compiled_shim():
 def ctrl_c_works():
     """A shell's background job ignores Ctrl-C, and so would the tests' children."""
     signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def wear_is_no_tests_fault():
+    """All the sessions of a process count together, and any of them may warn."""
+
+    def warn(message, category, stacklevel):
+        if "wears an SSD out" not in message:
+            warnings.warn(message, category, stacklevel=stacklevel + 1)
+
+    with mock.patch("ebbtide._session.warnings", SimpleNamespace(warn=warn)):
+        yield
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -72,10 +72,10 @@ def test_the_report_says_what_has_been_written(tmp_path):
         step(managed, model)
         total += managed.stats().offloaded_bytes
     text = managed.report(tmp_path / "page.html")
-    pattern = r"written +([\d.]+) MiB +to the disk; ([\d.]+) MiB in all steps"
+    pattern = r"written +([\d.]+) MiB +of activations; ([\d.]+) MiB in all steps"
     figures = [float(mib) * MIB for mib in re.search(pattern, text).groups()]
     assert figures == pytest.approx([managed.stats().offloaded_bytes, total], rel=0.01)
-    assert "to the disk; " in (tmp_path / "page.html").read_text()
+    assert "of activations; " in (tmp_path / "page.html").read_text()
 
 
 def test_a_session_tells_its_planner_that_the_disk_wears():

@@ -5,7 +5,8 @@ import weakref
 
 import pytest
 import torch
-from support import MIB, batch, compare, mlp, moved_bytes, run_python, session
+import warm
+from support import MIB, batch, compare, mlp, moved_bytes, session
 
 
 class Square(torch.autograd.Function):
@@ -90,7 +91,7 @@ def test_python_functions_are_still_offloaded_after_an_evaluation(evaluate_at):
 
 
 def test_a_function_that_saves_a_view_of_what_it_wrote_does_not_hang():
-    run_python(
+    warm.run_python(
         """
         import torch
         from support import batch, compare, mlp

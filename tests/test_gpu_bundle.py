@@ -10,19 +10,16 @@ import subprocess
 import sys
 
 import pytest
+import warm
 from support import ROOT
 
 FEW_STEPS = ("--untimed-steps=2", "--steps=1", "--shares=0.25")
 
 
 def run(out, *arguments):
-    return subprocess.run(
-        [sys.executable, ROOT / "gpu/run.py", "--out", out, *arguments],
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-        env=os.environ | {"CUDA_VISIBLE_DEVICES": ""},
-        check=False,
+    script = ROOT / "gpu/run.py"
+    return warm.python(
+        script, "--out", out, *arguments, check=False, CUDA_VISIBLE_DEVICES=""
     )
 
 
@@ -36,7 +33,7 @@ def statuses_in(out):
 
 def rehearse(out, part, *arguments):
     result = run(out, part, "--device=cpu", "--", *arguments)
-    assert result.returncode == 0, result.stdout
+    assert result.returncode == 0, result.stdout + result.stderr
     assert result.stdout.endswith("Nothing ran on a GPU.\n")
     summary = summary_in(out)
     assert not summary["passed_on_gpu"]
@@ -143,4 +140,4 @@ def test_a_part_that_succeeds_without_doing_anything_fails(tmp_path):
 def test_the_run_fails_without_a_gpu(tmp_path):
     result = run(tmp_path)
     assert result.returncode != 0
-    assert "no GPU test ran" in result.stdout
+    assert "no GPU test ran" in result.stderr

@@ -6,6 +6,7 @@ import json
 
 import pytest
 import torch
+import warm
 from support import (
     MIB,
     PLAIN,
@@ -13,7 +14,6 @@ from support import (
     batch,
     compare,
     mlp,
-    run_python,
     session,
     take_gradients,
 )
@@ -238,7 +238,7 @@ def test_code_that_may_keep_an_address_is_left_alone(source, is_plain):
 
 
 def test_the_real_peak_is_within_the_budget_from_the_first_step():
-    result = run_python("""
+    result = warm.run_python("""
         from test_one_graph import *
         from support import status_mib
         from state.harness import forget_peak

@@ -4,7 +4,8 @@ import gc
 
 import pytest
 import torch
-from support import MIB, run_python
+import warm
+from support import MIB
 from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn import functional
@@ -390,7 +391,7 @@ def test_a_loss_that_is_kept_does_not_keep_what_recipes_read():
 
 
 def test_memory_stays_flat_over_many_steps_with_reruns():
-    result = run_python("""
+    result = warm.run_python("""
         import torch
         from support import session, status_mib
         from twins import Chain

@@ -6,6 +6,7 @@ import re
 import pytest
 import torch
 import transformers
+import warm
 from audit import rows
 from support import MIB, PLAIN, ROOT, assert_same, run_python, session, take_gradients
 from torch.nn import functional
@@ -58,7 +59,7 @@ def test_a_hugging_face_model_fits_in_one_and_a_half_times_its_logits(precision)
 
 
 def test_the_process_holds_that_as_its_limit():
-    result = run_python("""
+    result = warm.run_python("""
 import pathlib, warnings
 from support import *
 warnings.simplefilter("error")

@@ -53,17 +53,18 @@ def interpret(arguments, variables, outputs):
             runpy.run_path(script, run_name="__main__")
 
 
-def python(*arguments, **variables):
-    """Runs `python` with these arguments in this folder. It must succeed."""
+def python(*arguments, check=True, **variables):
+    """Runs `python` with these arguments in this folder."""
     with tempfile.NamedTemporaryFile() as out, tempfile.NamedTemporaryFile() as errors:
         task = list(map(str, arguments)), variables, [out.name, errors.name]
         process = processes().Process(target=interpret, args=task)
         process.start()
         process.join(TIMEOUT_SECONDS)
         process.kill()
+        process.join()
         texts = out.read().decode(), errors.read().decode()
-    assert process.exitcode == 0, "".join(texts)
-    return subprocess.CompletedProcess(arguments, 0, *texts)
+    assert not check or process.exitcode == 0, "".join(texts)
+    return subprocess.CompletedProcess(arguments, process.exitcode, *texts)
 
 
 def run_python(source):

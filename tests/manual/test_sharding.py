@@ -5,7 +5,8 @@ import warnings
 
 import torch
 import torch.distributed as dist
-from support import assert_same, run_python
+import warm
+from support import assert_same
 from torch import nn
 from torch.distributed import fsdp
 from torch.distributed.device_mesh import init_device_mesh
@@ -69,7 +70,7 @@ def compare_on_one_rank(rank, store):
 
 
 def test_two_ranks_train_as_without_the_wrappers(tmp_path):
-    run_python(f"""
+    warm.run_python(f"""
         import torch.multiprocessing
         from manual.test_sharding import compare_on_one_rank
 
