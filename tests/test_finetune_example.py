@@ -14,7 +14,7 @@ TEXT = "The tide goes out at six.\nThe café opens when it is back.\n" * 20
 
 def finetune(text_file, *options):
     """Return each step's loss as printed, and the MiB moved."""
-    size = ["--steps=2", "--batch-size=2", "--length=256", "--device=cpu"]
+    size = ["--steps=2", "--batch-size=1", "--length=256", "--device=cpu"]
     result = warm.python(EXAMPLE, text_file, *size, *options)
     rows = [line.split() for line in result.stdout.splitlines()[1:3]]
     return [(loss, int(moved)) for _, loss, _, moved, _ in rows]
@@ -33,7 +33,7 @@ def test_a_budget_moves_bytes_and_leaves_the_losses_alone(tmp_path):
     windows.write_text(TEXT, encoding="utf-8-sig", newline="\r\n")
 
     roomy = finetune(unix, "--budget-mb=8192")
-    tight = finetune(windows, "--budget-mb=512", "--save", tmp_path / "tuned")
+    tight = finetune(windows, "--budget-mb=256", "--save", tmp_path / "tuned")
 
     assert [loss for loss, _ in tight] == [loss for loss, _ in roomy]
     assert [moved > 0 for _, moved in tight] == [True, True]

@@ -8,8 +8,8 @@ use crate::{setup, sweep};
 
 const NEXTEST_VERSION: &str = "0.9.143";
 
-/// One more process than CI has cores, because tests wait for the disk.
-pub const SIDE_BY_SIDE: [&str; 2] = ["--numprocesses=3", "--dist=worksteal"];
+/// A third process gains nothing on two cores.
+pub const SIDE_BY_SIDE: [&str; 2] = ["--numprocesses=2", "--dist=worksteal"];
 
 /// While the result lives, torch's idle threads leave their cores to other tests.
 pub fn share_cores(sh: &Shell) -> PushEnv<'_> {
