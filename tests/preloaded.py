@@ -2,6 +2,7 @@
 # ruff: noqa: F401
 
 import gc
+import os
 
 import lightning
 import peft
@@ -11,5 +12,10 @@ import torch.distributed.fsdp
 import torch.distributed.run
 from transformers import GPT2LMHeadModel, LlamaForCausalLM
 
+# Torch renews its thread pool at the first use after a fork, with no lock. The threads
+# that autograd starts while it compiles would race to do that, and abort.
+os.register_at_fork(
+    after_in_child=lambda: torch.set_num_threads(torch.get_num_threads())
+)
 # A collection in a child would copy all of the server's pages.
 gc.freeze()

@@ -138,6 +138,7 @@ def child(case, scope_makers, folder, rank, ranks, verbose):
     else:
         for stream in (1, 2):
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
+    torch.set_num_threads(1)
     os.environ["TMPDIR"] = tempfile.tempdir = tempfile.mkdtemp(dir=folder)
     if ranks > 1:
         dist.init_process_group(
@@ -260,7 +261,6 @@ def main():
         GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo",
         HF_HUB_OFFLINE="1",
     )
-    torch.set_num_threads(1)
     cases = [c for path in args.files for c in load(path) if args.k in c.__name__]
     settings = list(itertools.product(args.planner, args.budget_mb))
     # When everything fits, every planner gives the same empty plan.
