@@ -62,6 +62,13 @@ impl Hold {
         either!(self, stop_paging);
     }
 
+    pub(crate) fn make_room(&self, pager: &StatePager) {
+        pager.make_room(Bytes::ZERO);
+        if let Self::Ram(limit) = self {
+            limit.back_new_blocks(pager);
+        }
+    }
+
     pub(crate) fn adopt(&self, tensors: &[TensorRef<'_>]) {
         match self {
             Self::Ram(limit) => tensors.iter().for_each(|&tensor| limit.adopt(tensor)),

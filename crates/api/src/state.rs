@@ -317,10 +317,7 @@ impl StateKeeper {
             books.check(&pager).inspect_err(|_| books.holds.clear())?;
         }
         let hold = books.hold().expect("it has just been made");
-        match hold {
-            Hold::Ram(hold) => hold.make_room(),
-            Hold::Gpu(_) => _ = pager.make_room(Bytes::ZERO),
-        }
+        hold.make_room(&pager);
         let Figures { resident, away, .. } = pager.figures();
         let room = Bytes(resident.0.saturating_add_signed(hold.free()));
         let for_state = pager.working_memory().min(resident + away);

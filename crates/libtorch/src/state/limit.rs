@@ -106,12 +106,9 @@ impl RamLimit {
         }
     }
 
-    /// While state is paged, sends away what does not fit.
-    pub fn make_room(&self) {
-        if let Some(pager) = self.governor.pager() {
-            pager.make_room(Bytes::ZERO);
-            self.governor.back_new_blocks(&pager);
-        }
+    /// Gives memory to the paged blocks that count as resident and have none yet.
+    pub fn back_new_blocks(&self, pager: &StatePager) {
+        self.governor.back_new_blocks(pager);
     }
 
     /// Brings all state back, and watches it no more until the process outgrows its limit again.
