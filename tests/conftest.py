@@ -11,6 +11,7 @@ from unittest import mock
 import pytest
 import torch
 import warm
+from support import ROOT
 
 import ebbtide
 from ebbtide._native import is_state_paged
@@ -70,7 +71,7 @@ def faulty_disk(tmp_path_factory):
 
 @pytest.fixture
 def import_benchmark(monkeypatch):
-    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "benchmarks")
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
     monkeypatch.setattr("apart.PROCESSES", warm.processes())
     return importlib.import_module
 

@@ -20,7 +20,7 @@ from unittest import mock
 import torch
 
 TESTS = Path(__file__).parent
-TIMEOUT_SECONDS = 600
+TIMEOUT_SECONDS = 300
 
 
 @functools.cache

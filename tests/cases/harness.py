@@ -179,14 +179,16 @@ def runs(case, scope_makers, verbose):
             process.join()
         for number in range(len(scope_makers)):
             paths = [folder / f"run{number}-rank{rank}" for rank in range(ranks)]
-            yield read_reports(paths, [process.exitcode for process in children])
+            codes = [process.exitcode for process in children]
+            yield read_reports(paths, codes, is_last=number + 1 == len(scope_makers))
 
 
-def read_reports(paths, exit_codes):
+def read_reports(paths, exit_codes, is_last):
     reports = [pickle.loads(path.read_bytes()) for path in paths if path.exists()]
     errors = [report for report in reports if isinstance(report, str)]
-    deaths = (c for c, path in zip(exit_codes, paths, strict=True) if not path.exists())
-    errors += map(cause_of_death, deaths)
+    for code, path in zip(exit_codes, paths, strict=True):
+        if not path.exists() or (is_last and code < 0):
+            errors.append(cause_of_death(code))
     if errors:
         raise CaseError(" / ".join(dict.fromkeys(errors)))
     return reports
