@@ -51,6 +51,24 @@ def test_every_save_leaves_once_and_the_bits_stay(group_swap):
     assert mib() == 40
 
 
+@either_batching
+def test_a_save_that_is_dropped_in_the_region_does_not_move(group_swap):
+    def with_a_discarded_branch(x):
+        hidden = x * 2
+        for _ in range(4):
+            side = x * 3
+            side.sin()
+            hidden = hidden.sin()
+        return hidden
+
+    with moving() as mib:
+        run = gradient(
+            lambda x: swap(with_a_discarded_branch, x, group_swap=group_swap), 2048
+        )
+    assert_same(run, gradient(with_a_discarded_branch, 2048))
+    assert mib() == 4
+
+
 def test_the_context_can_be_entered_again():
     model, context = blocks(), async_save_on_cpu()
     assert isinstance(context, AsyncSaveOnCpu)

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import multiprocessing
 import os
 from pathlib import Path
 
@@ -62,17 +63,36 @@ def swapping(layer, **options):
 FirstOrder = functools.partial(Differentiates, create_graph=False)
 Marks = functools.partial(Overwrites, manual.swap_tensor_wrapper)
 
-# The layer, its model, and the most that the peak may be as a share of the plain one.
+# The most that a peak may be, as a share of the plain one. Inputs are half of what
+# `Overwrites` saves, and a swap that frees nothing gives a share of 1.
+ALL_LEAVE, INPUTS_STAY = 0.4, 0.8
+
+# The layer, its model, and that share.
 CASES = {
-    "overwritten": (Overwrites, lambda: swapping(Overwrites), 0.4),
-    "overwritten under a policy": (Overwrites, selective, 0.75),
-    "overwritten in a batch": (Overwrites, lambda: selective(group_swap=True), 0.75),
-    "overwritten after a mark": (Overwrites, lambda: stack(Marks), 0.75),
-    "first order": (FirstOrder, lambda: swapping(FirstOrder), 0.4),
-    "second order": (Differentiates, lambda: swapping(Differentiates), 0.4),
-    "linked": (Differentiates, lambda: linked(swapping(Differentiates)), 0.4),
-    "batched": (Differentiates, lambda: swapping(Differentiates, group_swap=True), 0.4),
+    "overwritten": (Overwrites, lambda: swapping(Overwrites), ALL_LEAVE),
+    "overwritten under a policy": (Overwrites, selective, INPUTS_STAY),
+    "overwritten in a batch": (
+        Overwrites,
+        lambda: selective(group_swap=True),
+        INPUTS_STAY,
+    ),
+    "overwritten after a mark": (Overwrites, lambda: stack(Marks), INPUTS_STAY),
+    "first order": (FirstOrder, lambda: swapping(FirstOrder), ALL_LEAVE),
+    "second order": (Differentiates, lambda: swapping(Differentiates), ALL_LEAVE),
+    "linked": (Differentiates, lambda: linked(swapping(Differentiates)), ALL_LEAVE),
+    "batched": (
+        Differentiates,
+        lambda: swapping(Differentiates, group_swap=True),
+        ALL_LEAVE,
+    ),
 }
+
+
+@pytest.mark.parametrize("group_swap", [False, True])
+def test_only_the_copy_of_an_overwritten_output_moves(group_swap):
+    with moving() as mib:
+        outcome(selective(group_swap=group_swap), 256)
+    assert mib() == 24 / 8
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -83,28 +103,38 @@ def test_the_bits_stay(case):
     assert mib() >= 2.5
 
 
-def peak_mib(model, scope=PLAIN):
-    outcome(model, rows=8)
-    Path("/proc/self/clear_refs").write_text("5")
-    before = status_mib("VmRSS")
-    with scope:
-        outcome(model, rows=2048)
-    return status_mib("VmHWM") - before
+def peak_mib(build, scope=lambda: PLAIN):
+    """Measured in a fork, or a case would reuse the blocks that earlier ones freed."""
+
+    def measure():
+        model = build()
+        outcome(model, rows=8)
+        Path("/proc/self/clear_refs").write_text("5")
+        before = status_mib("VmRSS")
+        with scope():
+            outcome(model, rows=2048)
+        peaks.put(status_mib("VmHWM") - before)
+
+    forks = multiprocessing.get_context("fork")
+    peaks, child = forks.SimpleQueue(), forks.Process(target=measure)
+    child.start()
+    child.join()
+    assert child.exitcode == 0
+    return peaks.get()
 
 
 def shares_of_the_plain_peak():
-    plain = {
-        layer: peak_mib(stack(layer)) for layer in {it[0] for it in CASES.values()}
-    }
+    layers = {layer for layer, *_ in CASES.values()}
+    plain = {layer: peak_mib(functools.partial(stack, layer)) for layer in layers}
     for case, (layer, build, most) in CASES.items():
-        yield case, peak_mib(build()) / plain[layer], most
-    in_a_session = peak_mib(swapping(Differentiates), session(4096))
-    yield "in a session", in_a_session / plain[Differentiates], 0.4
+        yield case, peak_mib(build) / plain[layer], most
+    in_a_session = peak_mib(lambda: swapping(Differentiates), lambda: session(4096))
+    yield "in a session", in_a_session / plain[Differentiates], ALL_LEAVE
 
 
 def test_ram_really_falls():
     script = """
-        import json, torch
+        import json, torch, torch._dynamo
         from manual.test_swaps_free import shares_of_the_plain_peak
 
         torch.set_num_threads(1)
@@ -112,4 +142,4 @@ def test_ram_really_falls():
     """
     returning = os.environ | {"MALLOC_MMAP_THRESHOLD_": "65536"}
     shares = json.loads(run_python(script, env=returning).stdout)
-    assert all(share < most for _, share, most in shares), shares
+    assert [(case, share) for case, share, most in shares if not 0 < share < most] == []

@@ -1,7 +1,9 @@
 """``group_swap``: gathers small storages into one, which then moves as any other."""
 
 import functools
-from dataclasses import dataclass, field
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
 
@@ -14,29 +16,38 @@ _BATCH_BYTES = 32 * 2**20
 _ALIGNMENT = 512
 
 
-@dataclass
-class _Storage:
-    """The saves of one storage. They all move into a batch, or none does."""
+@dataclass(frozen=True)
+class _Offer:
+    """What a batch needs to know of a saved tensor, which it must not keep alive."""
 
+    storage_key: int | None
     swapper: Swapper
     dtype: torch.dtype
     device: torch.device
-    bytes: int
-    saves: list[Saved] = field(default_factory=list)
-    has_whole_view: bool = False
-    has_odd_view: bool = False
+    storage_bytes: int
+    is_whole: bool
+    is_odd: bool
 
-    @property
-    def padded_bytes(self) -> int:
-        return -(-self.bytes // _ALIGNMENT) * _ALIGNMENT
+
+class _Storage:
+    """The saves of one storage. They all move into a batch, or none does."""
+
+    def __init__(self, offers: dict[Saved, _Offer]) -> None:
+        self.saves = list(offers)
+        first = offers[self.saves[0]]
+        self.swapper, self.dtype, self.device = first.swapper, first.dtype, first.device
+        self.bytes = first.storage_bytes
+        self.padded_bytes = -(-self.bytes // _ALIGNMENT) * _ALIGNMENT
+        self._is_eligible = any(it.is_whole for it in offers.values()) and not any(
+            it.is_odd or it.dtype is not self.dtype for it in offers.values()
+        )
 
     @property
     def holds(self) -> list[_native.Swapped]:
         return [saved.hold for saved in self.saves if saved.hold is not None]
 
     def is_ready(self) -> bool:
-        is_eligible = self.has_whole_view and not self.has_odd_view
-        return is_eligible and self.holds[0].is_shared_only_by(len(self.saves))
+        return self._is_eligible and self.holds[0].is_shared_only_by(len(self.saves))
 
 
 class Batcher:
@@ -44,7 +55,9 @@ class Batcher:
 
     def __init__(self, group: _native.SwapGroup | None) -> None:
         self._group = group
-        self._waiting: dict[int | None, _Storage] = {}
+        # Weak, so that a save which is dropped meanwhile neither stays nor moves.
+        self._waiting = weakref.WeakKeyDictionary[Saved, _Offer]()
+        self._new_storages: set[int | None] = set()
         self._new_bytes = 0
 
     def offer(self, saved: Saved, tensor: torch.Tensor, swapper: Swapper) -> bool:
@@ -54,29 +67,37 @@ class Batcher:
             return False
         if self._new_bytes >= _BATCH_BYTES:
             self._send_batches()
-        key = storage_key(tensor)
-        if key not in self._waiting:
-            self._waiting[key] = _Storage(swapper, tensor.dtype, tensor.device, size)
+        if (key := storage_key(tensor)) not in self._new_storages:
+            self._new_storages.add(key)
             self._new_bytes += size
-        storage = self._waiting[key]
-        storage.saves.append(saved)
-        storage.has_whole_view |= tensor.is_contiguous() and tensor.nbytes == size
-        storage.has_odd_view |= (
-            tensor.dtype is not storage.dtype or tensor.is_conj() or tensor.is_neg()
+        is_whole = tensor.is_contiguous() and tensor.nbytes == size
+        is_odd = tensor.is_conj() or tensor.is_neg()
+        self._waiting[saved] = _Offer(
+            key, swapper, tensor.dtype, tensor.device, size, is_whole, is_odd
         )
         return True
 
     def flush(self) -> None:
         """Send the batches, and let whatever is left move on its own."""
         self._send_batches()
-        while self._waiting:
-            self._send_alone(self._waiting.pop(next(iter(self._waiting))))
+        for storage in self._take(lambda _: True):
+            self._send_alone(storage)
+
+    def _take(self, is_wanted: Callable[[_Storage], bool]) -> list[_Storage]:
+        offers: dict[int | None, dict[Saved, _Offer]] = {}
+        for saved, offer in self._waiting.items():
+            offers.setdefault(offer.storage_key, {})[saved] = offer
+        taken = list(filter(is_wanted, map(_Storage, offers.values())))
+        for storage in taken:
+            for saved in storage.saves:
+                del self._waiting[saved]
+        return taken
 
     def _send_batches(self) -> None:
+        self._new_storages.clear()
         self._new_bytes = 0
         batches: dict[object, list[_Storage]] = {}
-        for key in [key for key, it in self._waiting.items() if it.is_ready()]:
-            storage = self._waiting.pop(key)
+        for storage in self._take(_Storage.is_ready):
             kind = storage.swapper.allowance, storage.dtype, storage.device
             batch = batches.setdefault(kind, [])
             if sum(it.padded_bytes for it in (*batch, storage)) > _BATCH_BYTES:

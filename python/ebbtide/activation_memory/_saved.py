@@ -61,7 +61,15 @@ class Saved:
     custom function, and once the tensor has been rebound. Otherwise it holds an alias.
     """
 
-    __slots__ = ("_binding", "_is_itself", "_version", "hold", "resident", "substitute")
+    __slots__ = (
+        "__weakref__",
+        "_binding",
+        "_is_itself",
+        "_version",
+        "hold",
+        "resident",
+        "substitute",
+    )
 
     def __init__(
         self,
