@@ -63,6 +63,21 @@ def test_empty_tensors_that_are_filled_late():
     check(filled_late, limit_mib=4 * LARGE_MIB)
 
 
+def filled_from_later_tensors(start):
+    """As after `to_empty`, and a checkpoint that is slow to open. Either half fits."""
+    scope, tables = start(), [torch.empty(LARGE_FLOATS) for _ in range(4)]
+    time.sleep(PAUSE_SECONDS)
+    loaded = [torch.full((LARGE_FLOATS,), number + 0.5) for number in range(4)]
+    for table, values in zip(tables, loaded, strict=True):
+        table.copy_(values)
+    with scope:
+        return [digest(table.sum() for table in tables + loaded)]
+
+
+def test_empty_tensors_that_are_older_than_the_paging():
+    check(filled_from_later_tensors, limit_mib=5 * LARGE_MIB)
+
+
 def shared_mib():
     sizes = Path("/proc/self/smaps_rollup").read_text()
     return int(re.search(r"Shared_Dirty: +(\d+)", sizes)[1]) / 1024

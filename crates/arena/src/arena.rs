@@ -3,6 +3,7 @@
 mod claims;
 mod paged;
 mod parking;
+mod unfilled;
 
 use std::collections::BTreeMap;
 use std::io;
@@ -74,6 +75,8 @@ struct Block {
     is_apart: bool,
     is_paged: bool,
     is_kept: bool,
+    /// All its pages have been seen to have memory.
+    is_filled: bool,
     /// The program has its address, and may give it to a system call.
     is_exposed: bool,
     /// Its bytes may be read after it has been freed.
@@ -139,6 +142,7 @@ impl State {
             is_apart: false,
             is_paged: false,
             is_kept: false,
+            is_filled: false,
             is_exposed: false,
             is_lasting: false,
         };

@@ -14,6 +14,7 @@ pub(crate) struct Estimate {
     /// The most that the level can have been, in this period and in the one before.
     ceilings: [i64; 2],
     period_began: Instant,
+    exact_sample_due: Instant,
     pub(crate) sampled_at: Option<Instant>,
 }
 
@@ -23,6 +24,7 @@ impl Estimate {
             level: 0,
             ceilings: [0; 2],
             period_began: now,
+            exact_sample_due: now,
             sampled_at: None,
         }
     }
@@ -41,6 +43,15 @@ impl Estimate {
         self.ceilings[0] = self.ceilings[0].max(level + loading as i64);
         self.level = (self.level.max(level)).min(self.ceilings[0].max(self.ceilings[1]));
         self.sampled_at = Some(now);
+    }
+
+    /// Says yes once in a period, so that an exact sample is always remembered. Those cost more.
+    pub(crate) fn take_turn_for_exact_sample(&mut self, now: Instant) -> bool {
+        let is_due = now >= self.exact_sample_due;
+        if is_due {
+            self.exact_sample_due = now + PERIOD;
+        }
+        is_due
     }
 
     /// This much is known to be outside no more.

@@ -58,14 +58,18 @@ impl Keeper {
 
     /// Makes way for the rest of the process, and gives the size of that.
     pub(crate) fn look(&mut self, pages: &mut Pages, mapping: &Mapping) -> i64 {
-        let Some(process) = self.process.bytes() else {
+        let Some(level) = self.level(pages) else {
             return 0;
         };
-        let level = level_outside(process, pages);
         (self.estimate).sample(level, pages.landings, Instant::now());
         pages.keep_idle(mapping, self.outside.sample(level, pages.bytes_in_use()));
         self.keep_cap(pages, mapping);
         level
+    }
+
+    /// The size of the rest of the process, less the arena's pages that are yet to be touched.
+    pub(crate) fn level(&mut self, pages: &Pages) -> Option<i64> {
+        Some(level_outside(self.process.bytes()?, pages))
     }
 
     /// What the process will have once its blocks are filled, apart from idle pages.

@@ -173,3 +173,22 @@ fn overhead_is_growth_within_steps_and_the_arena_makes_way_for_it() {
     drop(blocks);
     assert!((14..=18).contains(&resident_mib(start, 64)));
 }
+
+#[test]
+fn a_block_is_taken_in_full_however_long_it_stays_unfilled() {
+    if has_passed_alone("a_block_is_taken_in_full") {
+        return;
+    }
+    let arena = Arena::with_capacity(256 * MIB).unwrap();
+    let _lease = arena.lease();
+    let before = arena.taken();
+    let block = arena.allocate(64 * MIB).unwrap();
+    let growth_mib = || (arena.taken() + 2 * MIB).saturating_sub(before) / MIB;
+    for filled in [0, 24 * MIB] {
+        // SAFETY: the block is larger, and is ours.
+        unsafe { block.write_bytes(1, filled) };
+        // Longer than any sample is remembered.
+        std::thread::sleep(Duration::from_millis(1100));
+        assert!((64..=70).contains(&growth_mib()), "{}", growth_mib());
+    }
+}

@@ -182,6 +182,7 @@ impl Arena {
             state.return_mapped_reads();
             self.keeping(state, Keeper::look);
         }
+        self.allow_for_unfilled(state);
         (state.keeper.as_ref()).map_or(0, |keeper| keeper.taken(&state.pages))
     }
 
