@@ -63,6 +63,7 @@ class Step:
     """What one step measured. The peak covers the steps before it too."""
 
     seconds: float
+    thread_seconds: float
     peak_mib: float
     gradient_mib: float
     digest: str
@@ -133,16 +134,19 @@ def steps_of(variant: Variant) -> Generator[Step, None, None]:
         torch.manual_seed(seed)
         batch = workload.batch(workload.batch_size)
         model.zero_grad(set_to_none=variant.set_to_none)
-        started = time.perf_counter()
+        started, thread_started = time.perf_counter(), time.thread_time()
         with contextlib.nullcontext() if variant.finds_steps else scope:
             model(**batch).loss.backward()
         seconds = time.perf_counter() - started
+        thread_seconds = time.thread_time() - thread_started
         peak = status_mib("VmHWM") - before
         digest = hashlib.sha256()
         for weight in trained:
             digest.update(weight.grad.contiguous().numpy().data)
         session = session_columns(scope.stats()) if variant.budget_mib else {}
-        yield Step(seconds, peak, gradient_mib, digest.hexdigest(), session)
+        yield Step(
+            seconds, thread_seconds, peak, gradient_mib, digest.hexdigest(), session
+        )
 
 
 class Worker:
@@ -182,6 +186,7 @@ class Worker:
             "peak_mib": round(last.peak_mib if peak_mib is None else peak_mib),
             "gradient_mib": round(last.gradient_mib, 1),
             "seconds": round(min(self.seconds), 4),
+            "thread_seconds": round(min(it.thread_seconds for it in self.steps), 5),
             "time_ratio": round(self.time_ratio(plain), 3),
             "median_ratio": round(self.median_ratio(plain), 3),
             "same_gradients": self.digests == plain.digests,

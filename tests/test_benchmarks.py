@@ -70,7 +70,11 @@ def test_the_manual_wrappers_are_measured_on_a_llama(
     lines = [line.split(maxsplit=1) for line in capsys.readouterr().out.splitlines()]
     rows = {name: json.loads(row) for name, row in lines}
     assert list(rows) == ["plain", "checkpoint", "checkpoint_wrapper", "swap_wrapper"]
-    assert all(row["same_gradients"] for row in rows.values())
+    assert all(row["same_gradients"] and row["thread_seconds"] for row in rows.values())
+
+
+def test_the_writes_of_a_loss_are_counted(import_benchmark):
+    assert round(import_benchmark("loss_writes").written(3.5, "float32"), 1) == 1
 
 
 def test_the_frontier_is_measured_and_drawn(tmp_path, import_benchmark):
