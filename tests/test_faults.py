@@ -15,7 +15,6 @@ import subprocess
 import sys
 import threading
 import warnings
-from pathlib import Path
 
 import pytest
 import torch
@@ -39,7 +38,6 @@ from torch.utils.data import DataLoader
 
 from ebbtide import OffloadWarning
 
-TESTS = Path(__file__).parent
 PLANNERS = ["greedy", "overlap"]
 
 
@@ -288,7 +286,7 @@ def spill_and_wait(folder):
 def test_spill_files_are_private_and_go_with_a_killed_process(folder):
     command = [sys.executable, "-c", script_for(spill_and_wait, folder=folder)]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen(command, cwd=TESTS, text=True, **pipes) as child:
+    with subprocess.Popen(command, cwd=warm.TESTS, text=True, **pipes) as child:
         assert child.stdout.readline() == "spilled\n"
         files = [file.stat() for file in spill_files(folder, child.pid)]
         child.kill()

@@ -61,6 +61,18 @@ def test_a_model_too_large_for_the_card_may_come_after_small_ones():
         assert "built 40" in launched(program, card_mib=400)
 
 
+def test_a_strict_run_may_train_on_the_cpu_beside_a_gpu():
+    source = """
+        import ebbtide, torch
+        session = ebbtide.enable(ebbtide.OffloadConfig(strict=True))
+        model = torch.nn.Linear(256, 256)
+        for _ in range(3):
+            model(torch.ones(256, 256)).sin().sum().backward()
+        print("replayed:", session.stats().replayed)
+    """
+    assert "replayed: True" in launched(source)
+
+
 def test_the_op_in_which_a_step_begins_keeps_its_operands():
     source = """
         import torch

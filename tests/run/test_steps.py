@@ -4,6 +4,7 @@ import _thread
 import os
 import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -122,14 +123,29 @@ def test_a_new_model_ends_the_step_of_a_trial_call(enabled):
     trial.backward()
 
 
-def test_a_thread_that_cannot_have_its_turn_is_told_of(enabled, caplog):
-    model, _ = mlp(), enabled()
+def train_on_a_second_thread(model):
+    with ThreadPoolExecutor(1, "second") as pool:
+        return pool.submit(step, PLAIN, model).result()
+
+
+def test_a_thread_that_cannot_have_its_turn_is_warned_of(enabled):
+    model, expected = mlp(), step(PLAIN, mlp())
+    enabled(64)
     trial = loss_of(model)
-    thread = threading.Thread(target=step, args=(PLAIN, model), name="second")
-    thread.start()
-    thread.join()
+    with pytest.warns(ebbtide.OffloadWarning, match="'second_0' trains while another"):
+        assert_same(train_on_a_second_thread(model), expected)
     trial.backward()
-    assert "'second' trains while another is in a step" in caplog.text
+
+
+def test_under_strict_that_is_an_error_for_that_thread_alone(enabled):
+    model, expected = mlp(), step(PLAIN, mlp())
+    enabled(64, strict=True)
+    trial = loss_of(model)
+    with pytest.raises(RuntimeError, match="'second_0' trains while another"):
+        train_on_a_second_thread(model)
+    trial.backward()
+    model.zero_grad()
+    assert_same(train_on_a_second_thread(model), expected)
 
 
 def test_building_a_model_begins_no_step(enabled):
@@ -215,7 +231,27 @@ def test_a_second_thread_may_train_and_may_end_within_a_step(enabled):
     assert_same(results[:3], [expected] * 3)
     assert managed.steps[-1].replayed and moved_bytes(managed.steps[-1]) > 0
     assert_same(step(PLAIN, model), expected)
-    assert len(managed.steps) == 4
+    assert len(managed.steps) == 3
+
+
+@pytest.mark.parametrize("has_penalty", [False, True])
+def test_no_plan_is_made_from_the_half_step_that_a_thread_starts_with(
+    enabled, has_penalty
+):
+    model, managed = mlp(depth=4), enabled(256, strict=True)
+
+    def train():
+        for _ in range(3):
+            loss = loss_of(model)
+            if has_penalty:
+                weight = next(model.parameters())
+                (slope,) = torch.autograd.grad(loss, weight, create_graph=True)
+                loss = loss + loss_of(model) * slope.square().sum()
+            loss.backward()
+
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(train).result()
+    assert [it.replayed for it in managed.steps] == [False, True]
 
 
 def test_marked_steps_take_the_place_of_found_ones(enabled):

@@ -10,7 +10,6 @@ from __future__ import annotations
 import ctypes
 import enum
 import functools
-import logging
 import threading
 import weakref
 from collections.abc import Callable
@@ -26,9 +25,6 @@ from .._native import Session
 from .._session import OffloadSession
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
-
-
-_log = logging.getLogger("ebbtide")
 
 
 class _Mode(enum.IntEnum):
@@ -50,6 +46,7 @@ class _FoundStep:
     def __init__(self, session: OffloadSession) -> None:
         self.session = session
         self.has_backward = False
+        self.lacks_its_start = False
         # It runs if the step's thread ends first.
         self.ending: weakref.finalize[..., Any] | None = None
 
@@ -63,6 +60,8 @@ class _Thread(threading.local):
     is_marked = False
     # Other threads often call models, and would keep the one that trains from its turn.
     may_train = False
+    # The latest forward pass could not begin a step, so what follows is half of one.
+    has_missed_forward = False
     # One that could not be raised where it came up, as after an op on a second thread.
     error: Exception | None = None
 
@@ -104,6 +103,7 @@ class StepFinder:
 
     def serve(self, session: OffloadSession | None) -> None:
         self._session, self._spare, self._thread.may_train = session, None, True
+        self._thread.has_missed_forward = False
         if session:
             self._set_smallest_save(session.config.min_storage_bytes)
         if self._thread.step is None:
@@ -166,11 +166,14 @@ class StepFinder:
         if not self._thread.step:
             self._thread.may_train = True
             self._set_finding(_Mode.LOOKING)
+        is_late = self._thread.has_missed_forward
+        self._thread.has_missed_forward = False
         # Programs call `autograd.grad` thousands of times, as for a Jacobian.
-        if accumulates and not self._thread.is_marked:
+        if (accumulates or is_late) and not self._thread.is_marked:
             self._begin_unless_in_step()
         if step := self._thread.step:
             step.has_backward = True
+            step.lacks_its_start |= is_late
 
     @never_compiled
     def backward_failed(self, _: int) -> None:
@@ -189,7 +192,7 @@ class StepFinder:
             self._thread.error = self._thread.error or error
 
     def _begin_forward(self, is_on_gpu: bool) -> None:
-        session = self._session
+        session, self._thread.has_missed_forward = self._session, True
         if not (session and (self._thread.may_train or _is_on_main_thread())):
             self._set_finding(_Mode.OFF)
             return
@@ -200,6 +203,7 @@ class StepFinder:
         # A model is often called once before it goes to its GPU.
         if is_on_gpu or not _has_yet_to_choose_a_device(session):
             self._begin_unless_in_step()
+        self._thread.has_missed_forward = OffloadSession.get_active() is None
 
     def _begin_unless_in_step(self) -> None:
         if OffloadSession.get_active() is not None:
@@ -210,10 +214,8 @@ class StepFinder:
         session = self._session
         if session is None or _is_capturing_a_graph():
             return
-        with self._turns:
-            if self._running or self._marked:
-                return self._tell_of_threads()
-            self._running.add(step := _FoundStep(session))
+        if not (step := self._take_turn(session)):
+            return
         if _has_yet_to_choose_a_device(session) and not _has_tensors_on_a_gpu():
             self._spare = OffloadSession._unopened(session.config)
             self._spare._open()
@@ -226,11 +228,21 @@ class StepFinder:
             self._forget(step, _Mode.OFF)
             raise
 
+    def _take_turn(self, session: OffloadSession) -> _FoundStep | None:
+        with self._turns:
+            if not self._running:
+                if self._marked:
+                    return None
+                self._running.add(step := _FoundStep(session))
+                return step
+        self._tell_of_threads(session)
+        return None
+
     def _end(self, has_failed: bool = False) -> None:
         if not (step := self._thread.step):
             return
-        # There is nothing to learn from a step with no backward pass.
-        is_complete = step.has_backward and not has_failed
+        # A plan from half a step would fit no other, which is an error under `strict`.
+        is_complete = step.has_backward and not (step.lacks_its_start or has_failed)
         try:
             if step.is_open():
                 step.session.__exit__(None if is_complete else Exception, None, None)
@@ -245,15 +257,17 @@ class StepFinder:
         self._thread.step = None
         self._set_finding(mode)
 
-    def _tell_of_threads(self) -> None:
-        if self._running and not self._has_told_of_threads:
+    def _tell_of_threads(self, session: OffloadSession) -> None:
+        message = (
+            f"thread {threading.current_thread().name!r} trains while another is in a "
+            "step, so its activations are not managed; train on one thread at a time, "
+            "and call models under torch.no_grad() on the others"
+        )
+        if session.config.strict:
+            raise RuntimeError(message)
+        if not self._has_told_of_threads:
             self._has_told_of_threads = True
-            _log.warning(
-                "ebbtide: thread %r trains while another is in a step, so its "
-                "activations are not managed; train on one thread at a time, and call "
-                "models under torch.no_grad() on the others",
-                threading.current_thread().name,
-            )
+            session._warn(message)
 
 
 @functools.cache
