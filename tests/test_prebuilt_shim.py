@@ -1,5 +1,7 @@
 """Which torch a prebuilt shim is used for. `cargo xtask package` tries real ones."""
 
+import shutil
+
 import pytest
 
 from ebbtide import _native, _shim, _shim_build, _shim_prebuilt
@@ -77,6 +79,32 @@ def test_a_damaged_file_is_never_loaded(torch, shim, suffix, contents):
 def test_one_that_matches_and_does_not_load_is_passed_over(shim, monkeypatch):
     monkeypatch.setattr(_shim_prebuilt, "find", lambda torch: shim)
     assert "does not load" in _shim.prebuilt.__wrapped__().reason
+
+
+def test_a_torch_with_no_headers_is_not_blamed_on_the_compiler(torch, monkeypatch):
+    monkeypatch.setenv("EBBTIDE_CACHE_DIR", str(torch.folder / "cache"))
+    shutil.rmtree(torch.include)
+    with pytest.raises(RuntimeError, match=r"not in .*/torch/include; install torch"):
+        _shim_build.compile_once(torch, "no match")
+
+
+def test_condas_headers_are_beside_the_libraries_that_it_links_to(torch, tmp_path):
+    (torch.folder / "include").rename(tmp_path / "include")
+    for folder in (torch.folder / "include", torch.folder / "lib", tmp_path / "lib"):
+        folder.mkdir()
+    (tmp_path / "lib/libc10.so").touch()
+    (torch.folder / "lib/libc10.so").symlink_to("../../lib/libc10.so")
+    assert torch.include == tmp_path / "include"
+
+
+def test_builds_that_name_no_commit_get_a_shim_each(torch, monkeypatch):
+    monkeypatch.setattr(_shim_build, "_fill_cache", lambda *_: None)
+    (torch.folder / "lib").mkdir()
+    unknown, shims = torch._replace(commit="Unknown"), set()
+    for build in ("for the CPU", "for CUDA"):
+        (torch.folder / "lib/libtorch_cpu.so").write_text(build)
+        shims.add(_shim_build.compile_once(unknown, "no match"))
+    assert len(shims) == 2
 
 
 def test_with_no_compiler_the_error_says_why_one_is_needed(torch, shim, monkeypatch):

@@ -1,7 +1,6 @@
 """Assumptions that the shim makes of the installed torch."""
 
 import re
-from pathlib import Path
 
 import pytest
 import torch
@@ -9,11 +8,12 @@ from support import MIB, ROOT, batch, compare, mlp, run_python, session
 from torch.utils.checkpoint import checkpoint
 
 from ebbtide import Trace, _torch_names
+from ebbtide._shim_build import Torch
 
 
 def test_the_hooking_engine_accounts_for_every_virtual():
     """One that a new torch adds would silently lose Python's override."""
-    header = Path(torch.__file__).parent / "include/torch/csrc/autograd/engine.h"
+    header = Torch.imported().include / "torch/csrc/autograd/engine.h"
     virtuals = re.findall(r"virtual [^(;~]+?\s(\w+)\(", header.read_text())
     source = (ROOT / "crates/libtorch/shim/hooking.cpp").read_text()
     assert "get_default_saved_variable_hooks" in virtuals

@@ -43,6 +43,17 @@ class Torch(NamedTuple):
         """Its version, less a label such as `+cpu` or `+cu130`."""
         return self.version.partition("+")[0]
 
+    @property
+    def include(self) -> Path:
+        """Its headers. Conda keeps them, with the libraries, outside the package."""
+        if (self.folder / "include/c10").is_dir():
+            return self.folder / "include"
+        return (self.folder / "lib/libc10.so").resolve().parent.with_name("include")
+
+    @property
+    def library_bytes(self) -> int:
+        return sum(it.stat().st_size for it in self.folder.glob("lib/libtorch_cpu.so"))
+
 
 def _flags(torch: Torch) -> list[str]:
     return [
@@ -70,7 +81,7 @@ def compile_in(
     library = folder / "shim.so"
     arguments = [
         *_flags(torch),
-        *(f"-I{folder / 'no_toolkit'}", "-isystem", str(torch.folder / "include")),
+        *(f"-I{folder / 'no_toolkit'}", "-isystem", str(torch.include)),
         *(str(folder / "shim.cpp"), "-o", str(library), *extra),
         *(f"-L{torch.folder / 'lib'}", "-ltorch_python", "-ltorch_cpu", "-lc10"),
     ]
@@ -80,7 +91,9 @@ def compile_in(
 
 def compile_once(torch: Torch, reason: str) -> Path:
     """Give the cache's shim for this torch. `reason` says why no prebuilt one does."""
-    digest = digest_of(torch.version, torch.commit, source_digest(torch))
+    # Conda's builds name no commit, and a patched one names that of its base.
+    build = torch.version, torch.commit, torch.library_bytes
+    digest = digest_of(build, source_digest(torch))
     path = _cache_folder() / f"shim-{digest[:20]}.so"
     try:
         if not path.exists():
@@ -102,6 +115,11 @@ def _cache_folder() -> Path:
 
 
 def _fill_cache(path: Path, torch: Torch, reason: str) -> None:
+    if not (torch.include / "c10").is_dir():
+        raise RuntimeError(
+            f"ebbtide needs torch's C++ headers, which are not in {torch.include}; "
+            "install torch again, and keep that folder"
+        )
     path.parent.mkdir(parents=True, exist_ok=True)
     # Ranks start together: one compiles, and the others wait for it.
     with path.with_suffix(".lock").open("w") as lock:

@@ -60,9 +60,7 @@ def add(torch: Torch, folder: Path, compiled: Path, headers: Iterable[str]) -> N
         "library": _digest(library),
         "commit": torch.commit,
         "source": source_digest(torch),
-        "headers": {
-            name: _digest(torch.folder / "include" / name) for name in compared
-        },
+        "headers": {name: _digest(torch.include / name) for name in compared},
     }
     record.write_text(json.dumps(built, indent=1))
 
@@ -77,7 +75,7 @@ def _difference(torch: Torch, built: dict[str, Any]) -> str | None:
     if built["source"] != source_digest(torch):
         return "is for another C++ ABI, or another version of ebbtide"
     for name, digest in built["headers"].items():
-        header = torch.folder / "include" / name
+        header = torch.include / name
         try:
             if _digest(header) != digest:
                 return f"is for another build, in which {name} differs"
