@@ -69,6 +69,17 @@ def test_a_save_that_is_dropped_in_the_region_does_not_move(group_swap):
     assert mib() == 4
 
 
+def test_batches_leave_on_time_between_saves_that_are_dropped(monkeypatch):
+    monkeypatch.setattr(_batching, "_BATCH_BYTES", 4 * MIB)
+    with moving() as mib, async_save_on_cpu(group_swap=True):
+        hidden = leaf(2048)
+        for _ in range(40):
+            # The next large storage gets the key of this small one.
+            hidden.mean().sqrt().item()
+            hidden = hidden.sin()
+        assert mib() >= 28
+
+
 def test_the_context_can_be_entered_again():
     model, context = blocks(), async_save_on_cpu()
     assert isinstance(context, AsyncSaveOnCpu)

@@ -57,7 +57,8 @@ class Batcher:
         self._group = group
         # Weak, so that a save which is dropped meanwhile neither stays nor moves.
         self._waiting = weakref.WeakKeyDictionary[Saved, _Offer]()
-        self._new_storages: set[int | None] = set()
+        # A save for each counted storage. Once that dies, its key may be another's.
+        self._counted = weakref.WeakValueDictionary[int | None, Saved]()
         self._new_bytes = 0
 
     def offer(self, saved: Saved, tensor: torch.Tensor, swapper: Swapper) -> bool:
@@ -67,8 +68,8 @@ class Batcher:
             return False
         if self._new_bytes >= _BATCH_BYTES:
             self._send_batches()
-        if (key := storage_key(tensor)) not in self._new_storages:
-            self._new_storages.add(key)
+        if (key := storage_key(tensor)) not in self._counted:
+            self._counted[key] = saved
             self._new_bytes += size
         is_whole = tensor.is_contiguous() and tensor.nbytes == size
         is_odd = tensor.is_conj() or tensor.is_neg()
@@ -94,7 +95,7 @@ class Batcher:
         return taken
 
     def _send_batches(self) -> None:
-        self._new_storages.clear()
+        self._counted.clear()
         self._new_bytes = 0
         batches: dict[object, list[_Storage]] = {}
         for storage in self._take(_Storage.is_ready):
