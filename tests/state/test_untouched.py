@@ -7,6 +7,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import pytest
 import safetensors.torch
 import torch
 from support import MIB
@@ -63,9 +64,15 @@ def test_empty_tensors_that_are_filled_late():
     check(filled_late, limit_mib=4 * LARGE_MIB)
 
 
-def filled_from_later_tensors(start):
+def filled_from_later_tensors(start, is_read):
     """As after `to_empty`, and a checkpoint that is slow to open. Either half fits."""
     scope, tables = start(), [torch.empty(LARGE_FLOATS) for _ in range(4)]
+    if is_read:
+        for table in tables:
+            table.sum()
+        # An allocation after this long has ebbtide look at the pages.
+        time.sleep(PAUSE_SECONDS / 2)
+        torch.ones(MIB)
     time.sleep(PAUSE_SECONDS)
     loaded = [torch.full((LARGE_FLOATS,), number + 0.5) for number in range(4)]
     for table, values in zip(tables, loaded, strict=True):
@@ -74,8 +81,9 @@ def filled_from_later_tensors(start):
         return [digest(table.sum() for table in tables + loaded)]
 
 
-def test_empty_tensors_that_are_older_than_the_paging():
-    check(filled_from_later_tensors, limit_mib=5 * LARGE_MIB)
+@pytest.mark.parametrize("is_read", [False, True])
+def test_empty_tensors_that_are_older_than_the_paging(is_read):
+    check(filled_from_later_tensors, is_read, limit_mib=5 * LARGE_MIB)
 
 
 def shared_mib():

@@ -61,6 +61,7 @@ pub(crate) struct State {
     kept: usize,
     peak: usize,
     leases: usize,
+    has_forked: bool,
     /// `None` while there is no lease.
     keeper: Option<Keeper>,
     watcher: Option<Watcher>,
@@ -185,6 +186,7 @@ impl Arena {
             paged_out: 0,
             kept: 0,
             peak: 0,
+            has_forked: false,
             leases: 0,
             keeper: None,
             watcher: None,
@@ -352,6 +354,7 @@ impl Arena {
     pub(crate) fn lock_for_fork(&self) -> MutexGuard<'_, State> {
         let mut state = self.lock();
         state.pages.return_idle(&self.0.mapping);
+        state.has_forked = true;
         state
     }
 

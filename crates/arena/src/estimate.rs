@@ -54,6 +54,12 @@ impl Estimate {
         is_due
     }
 
+    /// Starts afresh, and so needs an exact sample again.
+    pub(crate) fn forget(&mut self) {
+        self.lower(self.bytes());
+        self.exact_sample_due = self.period_began;
+    }
+
     /// This much is known to be outside no more.
     pub(crate) fn lower(&mut self, bytes: usize) {
         for level in self.ceilings.iter_mut().chain([&mut self.level]) {

@@ -33,12 +33,12 @@ mod map_count;
 mod mapping;
 mod outside;
 mod overhead;
+mod pagemap;
 mod pages;
 mod resident;
 mod signal;
 mod spare;
 mod watcher;
-mod written;
 
 pub use arena::{Arena, ArenaUsage, Lease, PagedBlock};
 pub use keeper::ProcessMemory;

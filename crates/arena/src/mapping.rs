@@ -160,23 +160,6 @@ pub(crate) fn populate(addresses: &Range<usize>) {
     let _ = unsafe { mm::madvise(start, addresses.len(), Advice::LinuxPopulateWrite) };
 }
 
-/// How much of these whole pages has no memory. It is nothing, if the system will not say.
-pub(crate) fn absent_bytes(addresses: &Range<usize>) -> usize {
-    const PAGES_AT_ONCE: usize = 4096;
-    let (page, mut flags) = (rustix::param::page_size(), [0_u8; PAGES_AT_ONCE]);
-    let absent_from = |start: usize| {
-        let pages = ((addresses.end - start) / page).min(PAGES_AT_ONCE);
-        let start = ptr::without_provenance_mut(start);
-        // SAFETY: it touches no page, and writes a byte for each, for which `flags` has room.
-        match unsafe { libc::mincore(start, pages * page, flags.as_mut_ptr()) } {
-            0 => flags[..pages].iter().filter(|&&it| it & 1 == 0).count(),
-            _ => 0,
-        }
-    };
-    let starts = addresses.clone().step_by(PAGES_AT_ONCE * page);
-    starts.map(absent_from).sum::<usize>() * page
-}
-
 impl Drop for Mapping {
     fn drop(&mut self) {
         // SAFETY: this is the range that `reserve` mapped, and blocks end with their arena.

@@ -10,8 +10,8 @@ use std::ops::Range;
 use super::{Arena, Block, LARGE_ALIGNMENT, LARGE_BLOCK, State};
 use crate::keeper::Keeper;
 use crate::mapping::PAGE;
+use crate::pagemap::written_pages;
 use crate::resident::READING_LIFE;
-use crate::written::written_pages;
 use crate::{mapping, signal};
 
 /// Pages that have been read through mappings are returned once there are this many bytes of them.
@@ -243,7 +243,7 @@ impl Arena {
         };
         self.keeping(&mut self.lock(), |keeper, pages, mapping| {
             if pages.landings == 0 {
-                keeper.estimate.lower(keeper.estimate.bytes());
+                keeper.estimate.forget();
             }
             keeper.look(pages, mapping)
         });

@@ -20,9 +20,9 @@ use super::claims::Handle;
 use super::{Arena, LARGE_ALIGNMENT};
 use crate::guard::Guard;
 use crate::mapping;
+use crate::pagemap::written_pages;
 use crate::pages::{pages_of, part_on};
 use crate::spare::Spare;
-use crate::written::written_pages;
 
 /// How a write to a block that has a copy is found out.
 enum Watch {

@@ -1,4 +1,4 @@
-//! The parts of blocks that nothing has touched yet, as after `torch.empty`.
+//! The parts of blocks that nothing has written yet, as after `torch.empty`.
 //!
 //! They count as the arena's but have no memory, so the rest of the process seems smaller by as
 //! much. Filling them takes no allocation, which is why room must be kept for them all along.
@@ -6,7 +6,7 @@
 use std::time::Instant;
 
 use super::{Arena, State};
-use crate::mapping;
+use crate::pagemap::Pagemap;
 
 impl Arena {
     /// Gives the estimate a sample that allows for those parts, before it forgets the last such.
@@ -23,13 +23,17 @@ impl Arena {
         }
     }
 
-    fn unfilled_bytes(&self, State { blocks, claims, .. }: &mut State) -> usize {
+    fn unfilled_bytes(&self, state: &mut State) -> usize {
+        let Some(pagemap) = Pagemap::open() else {
+            return 0;
+        };
+        let State { blocks, claims, .. } = state;
         let suspects = (blocks.iter_mut()).filter(|(address, block)| {
             !block.is_filled && self.contains(**address) && !claims.contains_key(address)
         });
         let count = suspects.filter_map(|(&address, block)| {
             let (pages, _) = self.extent(address, block.size)?;
-            let absent = mapping::absent_bytes(&pages);
+            let absent = pagemap.absent_bytes(pages, state.has_forked);
             block.is_filled = absent == 0;
             Some(absent)
         });
