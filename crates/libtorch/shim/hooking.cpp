@@ -104,12 +104,13 @@ SavedVariable save_plainly(const at::Tensor& tensor, bool is_output, bool is_inp
 
 void install_hooks() {
   intercept(at::impl::GetVariableHooks(), &VariableHooksInterface::_version, read_version, plain_version);
+  // The engine comes first, because it keeps the trial save from the program's hooks.
+  static HookingEngine* engine = new HookingEngine;
+  torch::autograd::set_default_engine_stub([]() -> Engine& { return *engine; });
   at::Tensor leaf = new_leaf();
   has_read_a_version = false;
   save_plainly(leaf, false, false);
   expect_of_torch(has_read_a_version, "saves tensors for backward");
-  static HookingEngine* engine = new HookingEngine;
-  torch::autograd::set_default_engine_stub([]() -> Engine& { return *engine; });
 }
 
 }  // namespace

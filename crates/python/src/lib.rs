@@ -30,7 +30,7 @@ mod _native {
     #[pymodule_export]
     use crate::manual::{
         Allowance, Binding, Draws, Lender, Loan, SwapGroup, Swapped, Swapper, WriteWatch,
-        swapped_bytes,
+        load_shim, swapped_bytes,
     };
     #[pymodule_export]
     use crate::planning::Trace;

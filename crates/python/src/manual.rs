@@ -204,6 +204,11 @@ impl WriteWatch {
 }
 
 #[pyfunction]
+pub(crate) fn load_shim(library: PathBuf) -> PyResult<()> {
+    load(&library).map(drop)
+}
+
+#[pyfunction]
 pub(crate) fn swapped_bytes() -> u64 {
     ebbtide::swapped_bytes()
 }

@@ -15,7 +15,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import CheckpointError, GraphExecGroup
 
 from ._compiling import uncompiled
-from ._saved import Saved, follow_save
+from ._saved import Saved, follow_save, prepare_to_follow_saves
 from ._tensors import (
     Hooks,
     VersionWatch,
@@ -94,6 +94,7 @@ class Frame:
 
     def forward_hooks(self) -> saved_tensors_hooks:
         """Call it where the innermost hooks are those of PyTorch's checkpoint."""
+        prepare_to_follow_saves()
         theirs = innermost_hooks()
 
         def pack(tensor: torch.Tensor) -> _Slot:

@@ -42,6 +42,12 @@ class Swapper:
         return Swapper, ()
 
 
+def prepare_to_follow_saves() -> None:
+    """The shim must see a save begin, which is before its pack hook is called."""
+    if torch.is_grad_enabled():
+        library()
+
+
 def follow_save(tensor: torch.Tensor) -> _native.Binding:
     """For a pack hook, which must call it before it makes a save of its own."""
     return _native.Binding.of_save(library(), tensor)

@@ -12,7 +12,7 @@ from ._groups import Destination
 from ._marks import find_mark
 from ._policy import CheckpointPolicy, as_policy
 from ._pool import PinnedMemoryPool, swapper_for
-from ._saved import Saved, base_check_fn, follow_save
+from ._saved import Saved, base_check_fn, follow_save, prepare_to_follow_saves
 
 _Result = TypeVar("_Result")
 TensorPolicy = Callable[[torch.Tensor], object]
@@ -36,6 +36,7 @@ class AsyncSaveOnCpu(saved_tensors_hooks):
         super().__init__(uncompiled(pack), uncompiled(Saved.unpack))
 
     def __enter__(self) -> None:
+        prepare_to_follow_saves()
         self._destination.begin_region()
         super().__enter__()
 

@@ -18,8 +18,10 @@ Hooks = tuple[Callable[[torch.Tensor], Any], Callable[[Any], torch.Tensor]]
 
 @functools.cache
 def library() -> str:
-    """The shim's file, in the form that is quickest to pass for each saved tensor."""
-    return str(_shim.install())
+    """Loads the shim, and gives its file in the form that is quickest to pass."""
+    path = str(_shim.install())
+    _native.load_shim(path)
+    return path
 
 
 def unseen() -> contextlib.AbstractContextManager[object]:
