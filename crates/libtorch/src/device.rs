@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 use ebbtide_arena::{Arena, Overhead};
+use ebbtide_host::Process;
 use ebbtide_ir::{Bytes, StorageKey, StorageRef};
 use ebbtide_residency::{
     BlockCache, Cotenant, Device, DeviceError, DeviceMemory, Parking, RawMemory, Reruns, Stream,
@@ -61,6 +62,7 @@ pub struct TorchDevice {
     /// From a step that watches ops until one that does not, and that finds nothing parked on a GPU.
     gate: Mutex<Option<GateLease>>,
     moves_any_block: bool,
+    process: Process,
 }
 
 enum Memory {
@@ -102,6 +104,7 @@ impl TorchDevice {
             min_bytes,
             gate: Mutex::default(),
             moves_any_block: false,
+            process: Process::current(),
         })
     }
 
@@ -257,6 +260,10 @@ impl Device for TorchDevice {
         bytes >= self.min_bytes
             && (self.storages.inspect_if_unreachable(storage, bytes))
                 .is_some_and(|memory| is_counted(memory.address))
+    }
+
+    fn is_inherited(&self) -> bool {
+        !self.process.is_current()
     }
 
     fn memory(&self, storage: StorageKey) -> DeviceMemory {

@@ -69,6 +69,11 @@ pub trait Device: Send + Sync {
     /// Whether the framework announces allocations. If not, a step with no plan keeps headroom.
     fn announces_allocations(&self) -> bool;
 
+    /// Whether this is a forked child, in which the parent's storages must be left alone.
+    fn is_inherited(&self) -> bool {
+        false
+    }
+
     /// The stream on which the calling thread issues compute now.
     fn current_stream(&self) -> Stream {
         Stream::Host

@@ -66,8 +66,13 @@ impl Swappable {
         self.id == other.id && self.mover.ptr_eq(&other.mover)
     }
 
+    /// A forked child hears of no deaths among its parent's storages, and ends none of their copies.
+    fn mover(&self) -> Option<Arc<dyn Mover>> {
+        (self.mover.upgrade()).filter(|it| !it.residency().device().is_inherited())
+    }
+
     fn locate(&self) -> Option<(Location, Bytes)> {
-        self.mover.upgrade()?.residency().locate(self.id)
+        self.mover()?.residency().locate(self.id)
     }
 
     fn is_at(&self, place: Location) -> bool {
@@ -75,12 +80,13 @@ impl Swappable {
     }
 
     fn is_copying(&self) -> bool {
-        (self.mover.upgrade()).is_some_and(|mover| mover.residency().is_copying(self.id))
+        self.mover()
+            .is_some_and(|mover| mover.residency().is_copying(self.id))
     }
 
     /// Says whether the storage was at `from`, and no longer is.
     fn leave(&self, from: Location, action: ActionKind) -> bool {
-        let Some(mover) = self.mover.upgrade().filter(|_| self.is_at(from)) else {
+        let Some(mover) = self.mover().filter(|_| self.is_at(from)) else {
             return false;
         };
         mover.try_move(action, self.id);
