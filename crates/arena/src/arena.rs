@@ -245,7 +245,10 @@ impl Arena {
     fn count(&self, state: &mut State, size: usize) {
         state.allocated += size;
         state.peak = state.peak.max(state.allocated);
-        self.keeping(state, Keeper::note);
+        self.keeping(state, |keeper, pages, mapping| {
+            keeper.estimate.note_work(size);
+            keeper.note(pages, mapping);
+        });
     }
 
     /// Frees a block.

@@ -6,6 +6,10 @@
 
 use std::time::{Duration, Instant};
 
+use crate::resident::READING_LIFE;
+
+/// A file's cached pages are mapped in almost no time, so work ages a sample as time does.
+const MOST_WORK_PER_SAMPLE: usize = 2 << 20;
 /// Samples are remembered for between one and two of these.
 const PERIOD: Duration = Duration::from_millis(500);
 
@@ -15,7 +19,9 @@ pub(crate) struct Estimate {
     ceilings: [i64; 2],
     period_began: Instant,
     exact_sample_due: Instant,
-    pub(crate) sampled_at: Option<Instant>,
+    sampled_at: Option<Instant>,
+    /// The bytes that have been allocated or read from a file since the last turn for a sample.
+    work: usize,
 }
 
 impl Estimate {
@@ -26,6 +32,7 @@ impl Estimate {
             period_began: now,
             exact_sample_due: now,
             sampled_at: None,
+            work: 0,
         }
     }
 
@@ -43,6 +50,22 @@ impl Estimate {
         self.ceilings[0] = self.ceilings[0].max(level + loading as i64);
         self.level = (self.level.max(level)).min(self.ceilings[0].max(self.ceilings[1]));
         self.sampled_at = Some(now);
+    }
+
+    /// An op is about to fill or read this much.
+    pub(crate) fn note_work(&mut self, bytes: usize) {
+        self.work = self.work.saturating_add(bytes);
+    }
+
+    /// Says whether the last sample is too old to go by. One that was taken out of turn does not
+    /// cover the work, which may have come after it.
+    pub(crate) fn take_turn_for_sample(&mut self, now: Instant) -> bool {
+        let is_due = self.work >= MOST_WORK_PER_SAMPLE
+            || self.sampled_at.is_none_or(|at| now - at >= READING_LIFE);
+        if is_due {
+            self.work = 0;
+        }
+        is_due
     }
 
     /// Says yes once in a period, so that an exact sample is always remembered. Those cost more.
@@ -96,6 +119,20 @@ mod tests {
         estimate.sample(140, 0, now);
         estimate.sample(100, 0, now + 3 * PERIOD);
         assert_eq!(estimate.bytes(), 100);
+    }
+
+    #[test]
+    fn a_sample_ages_by_work_as_well_as_by_time() {
+        let now = Instant::now();
+        let mut estimate = Estimate::new(now);
+        assert!(estimate.take_turn_for_sample(now));
+        let turns = [(); 4].map(|()| {
+            estimate.note_work(MOST_WORK_PER_SAMPLE / 2);
+            estimate.sample(100, 0, now);
+            estimate.take_turn_for_sample(now)
+        });
+        assert_eq!(turns, [false, true, false, true]);
+        assert!(estimate.take_turn_for_sample(now + READING_LIFE));
     }
 
     #[test]

@@ -6,12 +6,12 @@
 
 use std::collections::VecDeque;
 use std::ops::Range;
+use std::time::Instant;
 
 use super::{Arena, Block, LARGE_ALIGNMENT, LARGE_BLOCK, State};
 use crate::keeper::Keeper;
 use crate::mapping::PAGE;
 use crate::pagemap::written_pages;
-use crate::resident::READING_LIFE;
 use crate::{mapping, signal};
 
 /// Pages that have been read through mappings are returned once there are this many bytes of them.
@@ -177,8 +177,8 @@ impl Arena {
     /// What the process will have once its blocks are filled, apart from idle pages. It needs a lease.
     pub fn taken(&self) -> usize {
         let state = &mut *self.lock();
-        let sampled_at = state.keeper.as_ref().and_then(|it| it.estimate.sampled_at);
-        if sampled_at.is_none_or(|at| at.elapsed() >= READING_LIFE) {
+        let now = Instant::now();
+        if (state.keeper.as_mut()).is_some_and(|it| it.estimate.take_turn_for_sample(now)) {
             state.return_mapped_reads();
             self.keeping(state, Keeper::look);
         }
@@ -229,7 +229,9 @@ impl Arena {
     /// Has the pages of a mapped file of the program's returned too, after this read of them.
     pub fn note_mapped_read(&self, address: usize, size: usize) {
         let pages = address / LARGE_ALIGNMENT * LARGE_ALIGNMENT..address + size;
-        let foreign = &mut self.lock().mapped_reads.foreign;
+        let state = &mut *self.lock();
+        self.keeping(state, |keeper, _, _| keeper.estimate.note_work(size));
+        let foreign = &mut state.mapped_reads.foreign;
         foreign.truncate(MOST_FOREIGN_READS - 1);
         foreign.push_front(pages);
     }
