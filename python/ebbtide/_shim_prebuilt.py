@@ -74,8 +74,9 @@ def _difference(torch: Torch, built: dict[str, Any]) -> str | None:
         return f"is for commit {built['commit'][:10]}, and not {torch.commit[:10]}"
     if built["source"] != source_digest(torch):
         return "is for another C++ ABI, or another version of ebbtide"
+    include = torch.include
     for name, digest in built["headers"].items():
-        header = torch.include / name
+        header = include / name
         try:
             if _digest(header) != digest:
                 return f"is for another build, in which {name} differs"
