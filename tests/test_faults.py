@@ -59,11 +59,7 @@ def in_own_process(test):
             environment = os.environ | {"LD_PRELOAD": preload}
             run_python(script_for(test, **arguments), env=environment)
             return
-        process = warm.processes().Process(target=call, args=(test.__name__, arguments))
-        process.start()
-        process.join(timeout=300)
-        process.kill()
-        assert process.exitcode == 0
+        assert warm.exit_code_of(call, test.__name__, arguments) == 0
 
     return launch
 

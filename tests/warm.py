@@ -33,6 +33,16 @@ def processes():
     return multiprocessing.get_context("forkserver")
 
 
+def exit_code_of(function, *arguments, context=None, timeout=TIMEOUT_SECONDS):
+    """Calls it in a new process, which is a warm one unless `context` is given."""
+    process = (context or processes()).Process(target=function, args=arguments)
+    process.start()
+    process.join(timeout)
+    process.kill()
+    process.join()
+    return process.exitcode
+
+
 def interpret(arguments, variables, outputs):
     for stream, path in enumerate(outputs, 1):
         os.dup2(os.open(path, os.O_WRONLY | os.O_APPEND), stream)
@@ -57,14 +67,10 @@ def python(*arguments, check=True, **variables):
     """Runs `python` with these arguments in this folder."""
     with tempfile.NamedTemporaryFile() as out, tempfile.NamedTemporaryFile() as errors:
         task = list(map(str, arguments)), variables, [out.name, errors.name]
-        process = processes().Process(target=interpret, args=task)
-        process.start()
-        process.join(TIMEOUT_SECONDS)
-        process.kill()
-        process.join()
+        code = exit_code_of(interpret, *task)
         texts = out.read().decode(), errors.read().decode()
-    assert not check or process.exitcode == 0, "".join(texts)
-    return subprocess.CompletedProcess(arguments, process.exitcode, *texts)
+    assert not check or code == 0, "".join(texts)
+    return subprocess.CompletedProcess(arguments, code, *texts)
 
 
 def run_python(source):

@@ -16,12 +16,8 @@ from .programs import gradient, leaf, linked, moving
 TIMEOUT_SECONDS = 120
 
 
-def run_apart(processes, function, *arguments):
-    process = processes.Process(target=function, args=arguments)
-    process.start()
-    process.join(TIMEOUT_SECONDS)
-    process.kill()
-    assert process.exitcode == 0
+def run_apart(*call, context=None):
+    assert warm.exit_code_of(*call, context=context, timeout=TIMEOUT_SECONDS) == 0
 
 
 class Rebinds(nn.Module):
@@ -59,7 +55,7 @@ def call_first(name):
 
 @pytest.mark.parametrize("name", FIRST_CALLS)
 def test_the_first_call_in_a_process_keeps_the_bits(name):
-    run_apart(warm.processes(), call_first, name)
+    run_apart(call_first, name)
 
 
 def swap_first_within_a_hook():
@@ -67,7 +63,7 @@ def swap_first_within_a_hook():
 
 
 def test_the_shim_may_be_loaded_from_a_pack_hook():
-    run_apart(warm.processes(), swap_first_within_a_hook)
+    run_apart(swap_first_within_a_hook)
 
 
 def make_the_first_session_under_hooks():
@@ -78,7 +74,7 @@ def make_the_first_session_under_hooks():
 
 
 def test_the_programs_hooks_see_nothing_of_the_shims_loading():
-    run_apart(warm.processes(), make_the_first_session_under_hooks)
+    run_apart(make_the_first_session_under_hooks)
 
 
 def fork_with_swaps_under_way(is_in_session):
@@ -102,10 +98,10 @@ def fork_with_swaps_under_way(is_in_session):
     with session(64) if is_in_session else contextlib.nullcontext():
         graphs = [leaf() * number for number in range(20)]
         graphs += [manual.swap(torch.sin, it) for it in graphs] + [model(leaf() * 2)]
-    run_apart(multiprocessing.get_context("fork"), in_the_child)
+    run_apart(in_the_child, context=multiprocessing.get_context("fork"))
     graphs[-1].sum().backward()
 
 
 @pytest.mark.parametrize("is_in_session", [False, True])
 def test_a_forked_child_may_drop_its_parents_graphs_and_swap(is_in_session):
-    run_apart(warm.processes(), fork_with_swaps_under_way, is_in_session)
+    run_apart(fork_with_swaps_under_way, is_in_session)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import warm
 from support import PLAIN, assert_same, run_python, session, status_mib
 from torch import nn
 
@@ -116,10 +117,8 @@ def peak_mib(build, scope=lambda: PLAIN):
         peaks.put(status_mib("VmHWM") - before)
 
     forks = multiprocessing.get_context("fork")
-    peaks, child = forks.SimpleQueue(), forks.Process(target=measure)
-    child.start()
-    child.join()
-    assert child.exitcode == 0
+    peaks = forks.SimpleQueue()
+    assert warm.exit_code_of(measure, context=forks) == 0
     return peaks.get()
 
 
